@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.22)
+project(freestep LANGUAGES CXX)
+
+option(FREESTEP_BUILD_PLUGIN "Build the Python module, against the torch that is installed" ON)
+option(FREESTEP_BUILD_TESTS "Build the engine's tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra)
+add_subdirectory(engine)
+if(FREESTEP_BUILD_PLUGIN)
+  add_subdirectory(plugin)
+endif()
+if(FREESTEP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/engine)
+endif()

@@ -1,0 +1,9 @@
+// In the static Abseil of Debian and Ubuntu, the object that defines this function is not
+// position-independent. With a definition here, the linker leaves that object out.
+#include <stdexcept>
+
+#include "absl/base/internal/throw_delegate.h"
+
+void absl::base_internal::ThrowStdOutOfRange(const char* what_arg) {
+  throw std::out_of_range(what_arg);
+}

@@ -1,0 +1,134 @@
+#include "engine/coordinator/weights.h"
+
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "engine/error.h"
+
+namespace freestep {
+
+std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
+                                         const std::vector<std::vector<ParamId>>& contiguous,
+                                         Budget budget, const std::string& name, Device& device,
+                                         Transport& transport) {
+  std::unique_ptr<Weights> weights(new Weights(std::move(layout), budget, device, transport));
+  weights->name_ = name;
+  const Model& model = weights->layout_->model;
+  Stripes& stripes = weights->stripes_;
+  const auto append = [&](std::span<const ParamId> run) {
+    stripes.Align();
+    for (const ParamId param : run) {
+      stripes.Append(param, model.params[param].numel, model.params[param].element_bytes);
+    }
+  };
+  for (const std::vector<ParamId>& run : contiguous) append(run);
+  for (ParamId param = 0; param < std::ssize(model.params); ++param) {
+    if (!stripes.contains(param)) append({&param, 1});
+    const Place& place = weights->layout_->places[param];
+    stripes.AppendSegments(param, 0, model.params[param].numel, place.offset,
+                           weights->units_[place.unit].table);
+  }
+  const Purpose purpose{absl::StrCat("the set-up of ", name), Mix(Digest(model), stripes.Digest())};
+  weights->shards_ = transport.Allocate(stripes.bytes(), purpose);
+  return weights;
+}
+
+Weights::Weights(std::shared_ptr<const Layout> layout, Budget budget, Device& device,
+                 Transport& transport)
+    : layout_(std::move(layout)),
+      device_(device),
+      transport_(transport),
+      stripes_(transport.world()),
+      units_(layout_->units.size()),
+      coordinator_(*layout_, budget,
+                   [this](UnitId unit) { return units_[unit].buffer.use_count() > 1; }) {}
+
+Weights::~Weights() {
+  for (const UnitState& unit : units_) {
+    if (unit.arrival) unit.arrival->Finish();
+  }
+  device_.compute().Record()->Finish();
+  units_.clear();
+  device_.Trim();
+}
+
+Buffer Weights::shard(ParamId param) const {
+  return {shards_, shards_->local() + stripes_.offset(param)};
+}
+
+void Weights::Acquire(BlockId block) {
+  const std::vector<UnitId>& units = layout_->blocks[block].units;
+  if (writing()) {
+    const ParamInfo& param = layout_->model.params[layout_->units[units[0]].params[0]];
+    throw Error(
+        "the weights around ", param.name,
+        " were used during an optimizer step or a checkpoint load. Use them before or after it.");
+  }
+  absl::Cleanup release = [&] { Release(block); };
+  Apply(coordinator_.Acquire(block));
+  for (const UnitId unit : units) Await(unit);
+  std::move(release).Cancel();
+}
+
+void Weights::Gather(ParamId param, std::byte* to) {
+  std::vector<Segment> table;
+  stripes_.AppendSegments(param, 0, layout_->model.params[param].numel, 0, table);
+  device_.compute().WaitFor(transport_.Fetch(*shards_, table, to));
+}
+
+void Weights::EvictIdle() {
+  for (UnitId unit = 0; unit < std::ssize(units_); ++unit) {
+    if (coordinator_.in_use(layout_->units[unit].block)) continue;
+    Apply(coordinator_.Drop(unit));
+  }
+  device_.Trim();
+}
+
+void Weights::Quiesce(std::span<const ParamId> params, const std::string& reason) {
+  uint64_t digest = 0;
+  for (const ParamId param : params) {
+    digest = Mix(digest, param);
+    Apply(coordinator_.Drop(layout_->places[param].unit));
+  }
+  transport_.Fence({absl::StrCat(reason, " of ", name_), digest});
+  ++open_writes_;
+}
+
+void Weights::Publish(const std::string& reason) {
+  transport_.Fence({absl::StrCat("the end of ", reason, " of ", name_)});
+  EndWrite();
+}
+
+void Weights::EndWrite() {
+  if (--open_writes_ > 0) return;
+  const std::vector<Action> fetches = coordinator_.Restore();
+  Apply(fetches);
+  for (const Action& fetch : fetches) Await(fetch.unit);
+}
+
+void Weights::Apply(const std::vector<Action>& actions) {
+  if (failure_) std::rethrow_exception(failure_);
+  try {
+    for (const Action& action : actions) {
+      UnitState& unit = units_[action.unit];
+      if (action.kind == Action::Kind::kFetch) {
+        unit.buffer = device_.Allocate(layout_->units[action.unit].bytes);
+        unit.arrival = transport_.Fetch(*shards_, unit.table, unit.buffer.get());
+      } else {
+        // A prefetch that nobody used may still be writing.
+        Await(action.unit);
+        unit.buffer = nullptr;
+      }
+    }
+  } catch (...) {
+    failure_ = std::current_exception();
+    throw;
+  }
+}
+
+void Weights::Await(UnitId unit) {
+  if (auto arrival = std::move(units_[unit].arrival)) device_.compute().WaitFor(std::move(arrival));
+}
+
+}  // namespace freestep

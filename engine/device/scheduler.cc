@@ -1,0 +1,58 @@
+#include "engine/device/scheduler.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <climits>
+#include <thread>
+
+namespace freestep {
+namespace {
+
+// How late a sleeper may notice a lost peer or a signal.
+constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 50'000'000};
+
+struct ServedQueue {
+  WorkQueue queue;
+  pid_t process = getpid();
+  std::thread server{[this] {
+    pthread_setname_np(pthread_self(), "freestep");
+    // Queued work takes a free core, but does not push the model's own thread off a busy one.
+    const sched_param priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    queue.Serve();
+  }};
+};
+
+void StopAndDelete(ServedQueue* served) {
+  // A forked child has the object, but not its thread.
+  if (served->process != getpid()) return;
+  served->queue.Close();
+  served->server.join();
+  delete served;
+}
+
+}  // namespace
+
+std::shared_ptr<WorkQueue> ThreadScheduler::NewQueue() {
+  const std::shared_ptr<ServedQueue> served(new ServedQueue, StopAndDelete);
+  return {served, &served->queue};
+}
+
+void ThreadScheduler::Sleep(const std::atomic<uint32_t>& word, uint32_t seen) {
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &kLongestSleep, nullptr, 0);
+}
+
+void ThreadScheduler::Wake(std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+Seconds ThreadScheduler::Elapsed() {
+  return std::chrono::steady_clock::now().time_since_epoch();
+}
+
+}  // namespace freestep

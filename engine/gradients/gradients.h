@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/device/device.h"
+#include "engine/gradients/bucketer.h"
+#include "engine/gradients/sum_plan.h"
+#include "engine/transport/transport.h"
+
+namespace freestep {
+
+// The whole, contiguous gradient of one parameter, as the compute stream will leave it.
+struct Gradient {
+  ParamId param = 0;
+  // Kept until it has been added, and then released by a call on Gradients, never in the
+  // background.
+  std::shared_ptr<const std::byte> data;
+  DType dtype = DType::kFloat32;
+  float scale = 1;
+};
+
+// One model's gradient sums on one rank. Between two steps, each rank adds whichever gradients it
+// has, in any order and any number of times. Not thread-safe.
+class Gradients {
+ public:
+  // Collective. `device` and `transport` outlive the result.
+  static std::unique_ptr<Gradients> Create(std::shared_ptr<const Layout> layout, SumPlan plan,
+                                           int64_t bucket_numel, const std::string& name,
+                                           Device& device, Transport& transport);
+
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+  ~Gradients();
+
+  // Blocks only while too many buckets are on their way.
+  void Add(Gradient gradient);
+  // Sends the open bucket. It waits for no other rank, and an empty backward calls it too.
+  void EndBackward();
+
+  // This rank's partition, with all that any rank has added. The caller may change it.
+  // Collective, except when it is called again with no backward in between.
+  Buffer Settle();
+  int64_t partition_numel() const { return plan_.partition_numel; }
+
+  // Collective. Starts the next step's sums from zero.
+  void Clear();
+  // Clear, if there has been a backward since the last one.
+  void Discard();
+
+ private:
+  enum class State : uint8_t { kClear, kAdding, kSettled };
+
+  struct Bucket {
+    std::vector<Gradient> gradients;
+    std::shared_ptr<Event> added;
+  };
+
+  Gradients(std::shared_ptr<const Layout> layout, SumPlan plan, int64_t bucket_numel,
+            Device& device, Transport& transport);
+
+  void Send();
+  void Retire(size_t most_pending);
+  Buffer Settle(const std::string& reason);
+
+  std::shared_ptr<const Layout> layout_;
+  SumPlan plan_;
+  Device& device_;
+  Transport& transport_;
+  std::string name_;
+  std::shared_ptr<Region> sums_;
+  Bucketer bucketer_;
+  std::vector<Gradient> open_;
+  std::deque<Bucket> pending_;
+  State state_ = State::kClear;
+  Buffer partition_;  // from Settle to Clear
+};
+
+}  // namespace freestep

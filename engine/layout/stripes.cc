@@ -1,0 +1,31 @@
+#include "engine/layout/stripes.h"
+
+namespace freestep {
+
+void Stripes::Append(ParamId param, int64_t numel, int64_t element_bytes) {
+  if (param >= std::ssize(shards_)) shards_.resize(param + 1);
+  const int64_t shard_numel = (numel + world_ - 1) / world_;
+  shards_[param] = {true, bytes_, shard_numel, element_bytes};
+  bytes_ += shard_numel * element_bytes;
+}
+
+void Stripes::Align() {
+  constexpr int64_t kAlignment = 64;
+  bytes_ = (bytes_ + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+uint64_t Stripes::Digest() const {
+  uint64_t digest = 0;
+  for (const Shard& shard : shards_) digest = Mix(digest, shard.offset);
+  return digest;
+}
+
+void Stripes::AppendSegments(ParamId param, int64_t begin, int64_t end, int64_t local,
+                             std::vector<Segment>& table) const {
+  const int64_t size = shards_[param].element_bytes;
+  ForEachPiece(param, begin, end, [&](int owner, int64_t remote, int64_t first, int64_t count) {
+    table.push_back({owner, remote, local + (first - begin) * size, count * size});
+  });
+}
+
+}  // namespace freestep

@@ -1,0 +1,165 @@
+#include "engine/transport/peer_group.h"
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <new>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "engine/error.h"
+
+namespace freestep {
+
+struct PeerGroup::Page {
+  struct Arrival {
+    std::array<char, 256> text{};
+    uint64_t digest = 0;
+    SharedMemory::Handle offer;
+  };
+
+  std::atomic<uint32_t> fences = 0;
+  // By the parity of the fence: no rank gets two fences ahead of one that is still reading.
+  std::array<Arrival, 2> arrivals;
+  // The holder's rank plus one, or zero.
+  alignas(64) std::atomic<uint32_t> lock = 0;
+};
+
+namespace {
+
+std::string BootId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
+}  // namespace
+
+std::unique_ptr<PeerGroup> PeerGroup::Join(int rank, const AllGather& all_gather,
+                                           Scheduler& scheduler, Seconds timeout) {
+  auto own = SharedMemory::Create(sizeof(Page));
+  new (own->data()) Page;
+  SharedMemory::Handle handle = own->handle();
+  const std::string host = BootId();
+  const std::vector<std::string> messages =
+      all_gather(std::string(reinterpret_cast<const char*>(&handle), sizeof handle) + host);
+
+  std::unique_ptr<PeerGroup> group(new PeerGroup(rank, scheduler, timeout));
+  group->pages_.resize(messages.size());
+  group->pages_[rank] = std::move(own);
+  for (int peer = 0; peer < group->world(); ++peer) {
+    if (messages[peer].substr(sizeof handle) != host) {
+      throw Error("ranks ", rank, " and ", peer,
+                  " are on different hosts, which is not supported yet");
+    }
+  }
+  for (int peer = 0; peer < group->world(); ++peer) {
+    if (peer == rank) continue;
+    std::memcpy(&handle, messages[peer].data(), sizeof handle);
+    group->pages_[peer] = SharedMemory::Open(handle);
+  }
+  group->Fence({"start-up"});
+  return group;
+}
+
+void PeerGroup::Fence(const Purpose& purpose) { Meet(purpose, {}); }
+
+std::vector<std::unique_ptr<SharedMemory>> PeerGroup::Share(int64_t bytes, const Purpose& purpose) {
+  std::vector<std::unique_ptr<SharedMemory>> parts(world());
+  parts[rank_] = SharedMemory::Create(bytes);
+  Meet({purpose.text, Mix(purpose.digest, bytes)}, parts[rank_]->handle());
+  for (int peer = 0; peer < world(); ++peer) {
+    if (peer != rank_) parts[peer] = SharedMemory::Open(page(peer).arrivals[fences_ % 2].offer);
+  }
+  // A part can be opened only while its creator holds it.
+  Fence(purpose);
+  return parts;
+}
+
+void PeerGroup::WithLock(int owner, absl::FunctionRef<void()> work) {
+  std::atomic<uint32_t>& lock = page(owner).lock;
+  const Seconds deadline = scheduler_.Elapsed() + timeout_;
+  for (uint32_t held = 0; !lock.compare_exchange_strong(held, rank_ + 1); held = 0) {
+    scheduler_.Sleep(lock, held);
+    if (lock.load() != held) continue;
+    const uint32_t holder = held - 1;
+    if (!pages_[holder]->CreatorPresent() && lock.load() == held) {
+      throw Error("rank ", holder,
+                  " exited while adding gradients. The cause is in its own output.");
+    }
+    if (scheduler_.Elapsed() > deadline) {
+      throw Error("rank ", holder, " has been adding one bucket for ",
+                  timeout_.count(), " s");
+    }
+  }
+  const absl::Cleanup unlock = [&] {
+    lock.store(0);
+    scheduler_.Wake(lock);
+  };
+  work();
+}
+
+PeerGroup::Page& PeerGroup::page(int rank) const {
+  return *reinterpret_cast<Page*>(pages_[rank]->data());
+}
+
+void PeerGroup::Meet(const Purpose& purpose, const SharedMemory::Handle& offer) {
+  if (!failed_at_.empty()) throw Error("the ranks lost each other at ", failed_at_);
+  failed_at_ = purpose.text;
+  Page& own = page(rank_);
+  Page::Arrival& arrival = own.arrivals[++fences_ % 2] = {{}, purpose.digest, offer};
+  purpose.text.copy(arrival.text.data(), arrival.text.size() - 1);
+  own.fences.store(fences_);
+  scheduler_.Wake(own.fences);
+  AwaitArrivals(purpose);
+  ComparePurposes();
+  failed_at_.clear();
+}
+
+void PeerGroup::AwaitArrivals(const Purpose& purpose) {
+  const auto late = [this](int peer) { return page(peer).fences.load() == fences_ - 1; };
+  const Seconds deadline = scheduler_.Elapsed() + timeout_;
+  for (int awaited = 0; awaited < world(); ++awaited) {
+    while (late(awaited)) {
+      scheduler_.Sleep(page(awaited).fences, fences_ - 1);
+      if (!late(awaited)) break;
+      scheduler_.CheckInterrupts();
+      std::vector<int> missing;
+      for (int peer = awaited; peer < world(); ++peer) {
+        if (!late(peer)) continue;
+        // It may arrive and then exit between the first two looks.
+        if (!pages_[peer]->CreatorPresent() && late(peer)) {
+          throw Error("rank ", peer, " exited while rank ", rank_, " waited for it at ",
+                      purpose.text, ". The cause is in its own output.");
+        }
+        missing.push_back(peer);
+      }
+      if (!missing.empty() && scheduler_.Elapsed() > deadline) {
+        throw Error(
+            "rank ", rank_, " waited ", timeout_.count(), " s at ", purpose.text,
+            " for rank ", absl::StrJoin(missing, ", "),
+            ". Look for a collective call that only some ranks make; if they are merely slow, "
+            "raise the timeout of the process group.");
+      }
+    }
+  }
+}
+
+void PeerGroup::ComparePurposes() const {
+  const Page::Arrival& first = page(0).arrivals[fences_ % 2];
+  for (int peer = 1; peer < world(); ++peer) {
+    const Page::Arrival& other = page(peer).arrivals[fences_ % 2];
+    if (other.text != first.text) {
+      throw Error("rank 0 is at ", first.text.data(), ", but rank ", peer, " is at ",
+                  other.text.data(), ". All ranks must make these calls in one order.");
+    }
+    if (other.digest != first.digest) {
+      throw Error(
+          "ranks 0 and ", peer, " are at ", first.text.data(),
+          " with different parameters. They must agree in order, size, dtype and requires_grad.");
+    }
+  }
+}
+
+}  // namespace freestep

@@ -1,0 +1,130 @@
+// freestep._native. Keep python_shim/freestep/_native.pyi in step.
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/gradients/sum_plan.h"
+#include "engine/layout/units.h"
+#include "plugin/gradient_sink.h"
+#include "plugin/runtime.h"
+#include "plugin/saved_tensors.h"
+#include "plugin/sharded_model.h"
+
+namespace py = pybind11;
+
+namespace freestep {
+namespace {
+
+template <class Class>
+using Shared = py::class_<Class, std::shared_ptr<Class>>;
+using NoGil = py::call_guard<py::gil_scoped_release>;
+using Params = std::vector<ParamId>;
+
+void DefineLayout(py::module_& module) {
+  py::class_<ParamInfo>(module, "ParamInfo")
+      .def(py::init<std::string, int64_t, int64_t, std::string, bool, bool>());
+  py::enum_<ModuleKind>(module, "ModuleKind")
+      .value("PLAIN", ModuleKind::kPlain)
+      .value("LEAF", ModuleKind::kLeaf)
+      .value("SEQUENCE", ModuleKind::kSequence)
+      .value("LIST", ModuleKind::kList);
+  py::class_<ModuleInfo>(module, "ModuleInfo").def(py::init<ModuleKind, ModuleId, Params>());
+  Shared<Layout>(module, "Layout")
+      .def(py::init(
+          [](std::vector<ParamInfo> params, std::vector<ModuleInfo> modules, int64_t budget) {
+            return BuildLayout({std::move(params), std::move(modules)}, budget);
+          }))
+      .def_property_readonly("site_modules", [](const Layout& layout) {
+        std::vector<ModuleId> modules;
+        modules.reserve(layout.sites.size());
+        for (const Site& site : layout.sites) modules.push_back(site.module);
+        return modules;
+      });
+}
+
+void DefineRuntime(py::module_& module) {
+  using Exchange = std::function<std::vector<std::string>(py::bytes)>;
+  Shared<Runtime>(module, "Runtime")
+      .def(py::init([](int rank, const Exchange& exchange, double timeout_seconds) {
+        const auto all_gather = [&](const std::string& own) { return exchange(py::bytes(own)); };
+        return std::make_shared<Runtime>(rank, all_gather, timeout_seconds);
+      }))
+      .def_property_readonly("transport",
+                             [](Runtime& runtime) { return runtime.transport().name(); });
+}
+
+template <class Partitioning, auto MakePlan>
+std::shared_ptr<GradientSink> NewSink(std::shared_ptr<Runtime> runtime,
+                                      std::shared_ptr<Layout> layout,
+                                      const Partitioning& partitioning, int64_t bucket_numel,
+                                      float scale, const std::string& name) {
+  const Transport& transport = runtime->transport();
+  SumPlan plan = MakePlan(layout->model, partitioning, ChooseSumming(layout->model),
+                          transport.rank(), transport.world());
+  return std::make_shared<GradientSink>(std::move(runtime), std::move(layout), std::move(plan),
+                                        bucket_numel, scale, name);
+}
+
+void DefineGradients(py::module_& module) {
+  py::class_<FlatGroup>(module, "FlatGroup").def(py::init<Params, std::vector<int64_t>, int64_t>());
+  Shared<GradientSink>(module, "GradientSink")
+      .def_static("striped", NewSink<Params, PlanStriped>, NoGil())
+      .def_static("flat", NewSink<std::vector<FlatGroup>, PlanFlat>, NoGil())
+      .def("take_from", &GradientSink::TakeFrom, NoGil())
+      .def("scale_backward", &GradientSink::ScaleBackward, NoGil())
+      .def("end_backward", &GradientSink::EndBackward, NoGil())
+      .def("settle", &GradientSink::Settle, NoGil())
+      .def("clear", &GradientSink::Clear, NoGil())
+      .def("discard", &GradientSink::Discard, NoGil());
+}
+
+void DefineWeights(py::module_& module) {
+  py::class_<ShardedModel::Source>(module, "Source")
+      .def(py::init<py::object, py::object, std::vector<int64_t>, at::Tensor>());
+  py::class_<Budget>(module, "Budget").def(py::init<int64_t, int64_t>());
+  py::class_<CoordinatorStats>(module, "CoordinatorStats")
+      .def_readonly("fetched", &CoordinatorStats::fetched)
+      .def_readonly("misses", &CoordinatorStats::misses)
+      .def_readonly("over_budget", &CoordinatorStats::over_budget)
+      .def_readonly("peak_resident", &CoordinatorStats::peak_resident);
+  Shared<ShardedModel>(module, "ShardedModel")
+      .def(py::init(&ShardedModel::Adopt))
+      .def("close", &ShardedModel::Close)
+      .def("enter", &ShardedModel::Enter)
+      .def("exit", &ShardedModel::Exit)
+      .def("gather", &ShardedModel::Gather)
+      .def("partition", &ShardedModel::Partition)
+      .def("partition_all", &ShardedModel::PartitionAll)
+      .def("evict_all", &ShardedModel::EvictAll)
+      .def("quiesce", &ShardedModel::Quiesce)
+      .def("publish", &ShardedModel::Publish)
+      .def("abandon_write", &ShardedModel::AbandonWrite)
+      .def("bind_persistent", &ShardedModel::BindPersistent)
+      .def("check_shards", &ShardedModel::CheckShards)
+      .def("stats", &ShardedModel::stats);
+  module.def("find", [](const at::Tensor& tensor) -> py::object {
+    const auto found = ShardedModel::Find(tensor);
+    if (!found) return py::none();
+    return py::make_tuple(found->model, found->param);
+  });
+  module.def("computing", &ShardedModel::Computing);
+  module.def("call_with_weights", &ShardedModel::CallWithWeights);
+  module.def("pack", &PackSavedTensor);
+  module.def("unpack", &UnpackSavedTensor);
+}
+
+}  // namespace
+}  // namespace freestep
+
+PYBIND11_MODULE(_native, module) {
+  freestep::DefineLayout(module);
+  freestep::DefineRuntime(module);
+  freestep::DefineGradients(module);
+  freestep::DefineWeights(module);
+}

@@ -1,0 +1,105 @@
+#include "plugin/sharded_parameter.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <utility>
+
+namespace py = pybind11;
+namespace autograd = torch::autograd;
+
+namespace freestep {
+namespace {
+
+void SetClass(py::handle object, py::handle type) {
+  static PyObject* const name = PyUnicode_InternFromString("__class__");
+  if (PyObject_GenericSetAttr(object.ptr(), name, type.ptr()) != 0) throw py::error_already_set();
+}
+
+}  // namespace
+
+// Autograd checks a gradient against the shape that the parameter had when its AccumulateGrad node
+// was made. So the node is made once, at full shape, and held; a hook takes the gradient before the
+// node would store it in a parameter that may be empty by then.
+class ShardedParameter::GradientHook {
+ public:
+  GradientHook(const at::Tensor& tensor, GradientHandler handler) {
+    // A frozen parameter may be thawed later.
+    const bool required = tensor.requires_grad();
+    tensor.set_requires_grad(true);
+    node_ = autograd::impl::grad_accumulator(tensor);
+    tensor.set_requires_grad(required);
+    node_->add_pre_hook(std::make_unique<Take>(std::move(handler)));
+    hook_ = node_->pre_hooks().back().get();
+  }
+
+  GradientHook(const GradientHook&) = delete;
+  GradientHook& operator=(const GradientHook&) = delete;
+
+  ~GradientHook() {
+    std::erase_if(node_->pre_hooks(), [this](const auto& hook) { return hook.get() == hook_; });
+  }
+
+ private:
+  struct Take : autograd::FunctionPreHook {
+    explicit Take(GradientHandler handler) : handler(std::move(handler)) {}
+
+    autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+      if (gradients[0].defined()) handler(gradients[0]);
+      return {at::Tensor()};
+    }
+
+    GradientHandler handler;
+  };
+
+  decltype(autograd::impl::grad_accumulator(at::Tensor())) node_;
+  const autograd::FunctionPreHook* hook_;
+};
+
+ShardedParameter::ShardedParameter(py::object object, py::object empty_class,
+                                   const std::vector<int64_t>& shape, GradientHandler on_gradient)
+    : object_(std::move(object)),
+      bound_class_(py::type::of(object_)),
+      empty_class_(std::move(empty_class)),
+      tensor_(py::cast<at::Tensor>(object_)),
+      full_(View::Contiguous(tensor_.dtype(), shape, 0)),
+      empty_(View::Of(tensor_)),
+      no_storage_(tensor_.storage()) {
+  if (tensor_.is_floating_point() && !tensor_.is_inference()) {
+    full_.Assign(tensor_, no_storage_);
+    gradient_hook_ = std::make_unique<GradientHook>(tensor_, std::move(on_gradient));
+    empty_.Assign(tensor_, no_storage_);
+  }
+  SetClass(object_, empty_class_);
+}
+
+ShardedParameter::~ShardedParameter() {
+  empty_.Assign(tensor_, no_storage_);
+  if (py::type::handle_of(object_).is(empty_class_)) SetClass(object_, bound_class_);
+}
+
+View ShardedParameter::FullView(int64_t offset) const {
+  View view = full_;
+  view.offset = offset / static_cast<int64_t>(view.dtype.itemsize());
+  return view;
+}
+
+void ShardedParameter::Bind(c10::Storage storage, int64_t offset) {
+  TORCH_CHECK(tensor_.dtype() == full_.dtype && tensor_.device() == storage.device(),
+              "freestep: a parameter was converted to ", tensor_.toString(),
+              " after it was sharded. Convert the model before deepspeed.initialize.");
+  FullView(offset).Assign(tensor_, std::move(storage));
+  if (!std::exchange(bound_, true)) SetClass(object_, bound_class_);
+}
+
+void ShardedParameter::Unbind() {
+  empty_.Assign(tensor_, no_storage_);
+  if (std::exchange(bound_, false)) SetClass(object_, empty_class_);
+}
+
+bool ShardedParameter::Referenced() const {
+  // The Python object, `tensor_`, and the AccumulateGrad node.
+  return tensor_.use_count() > (gradient_hook_ ? 3U : 2U);
+}
+
+}  // namespace freestep

@@ -1,0 +1,70 @@
+#include "plugin/tensor_memory.h"
+
+#include <c10/util/strides.h>
+
+#include <utility>
+
+namespace freestep {
+namespace {
+
+template <class Owner>
+void Delete(void* owner) {
+  delete static_cast<Owner*>(owner);
+}
+
+template <class Owner>
+c10::Storage OwningStorage(std::byte* data, int64_t bytes, Owner owner) {
+  c10::DataPtr pointer(data, new Owner(std::move(owner)), Delete<Owner>, c10::kCPU);
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(pointer)};
+}
+
+}  // namespace
+
+c10::Storage StorageOf(Lease lease, int64_t bytes) {
+  std::byte* data = lease.buffer.get();
+  return OwningStorage(data, bytes, std::move(lease));
+}
+
+const Lease* FindLease(const at::Tensor& tensor) {
+  // The checked accessors throw for fake and wrapped tensors.
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  if (!storage) return nullptr;
+  const c10::DataPtr& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  return pointer.cast_context<Lease>(Delete<Lease>);
+}
+
+View View::Of(const at::Tensor& tensor) {
+  return {tensor.dtype(), c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
+          tensor.storage_offset()};
+}
+
+View View::Contiguous(caffe2::TypeMeta dtype, c10::IntArrayRef sizes, int64_t offset) {
+  return {dtype, c10::DimVector(sizes), c10::contiguous_strides(sizes), offset};
+}
+
+void View::Assign(const at::Tensor& tensor, c10::Storage storage) const {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_storage_and_dtype(std::move(storage), dtype);
+  impl.set_sizes_and_strides(c10::IntArrayRef(sizes), c10::IntArrayRef(strides), offset);
+}
+
+at::Tensor View::On(c10::Storage storage) const {
+  const c10::DispatchKey key = c10::computeDispatchKey({}, c10::kStrided, storage.device());
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), key, dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(sizes),
+                                                      c10::IntArrayRef(strides), offset);
+  return tensor;
+}
+
+at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel) {
+  std::byte* data = buffer.get();
+  const int64_t bytes = numel * static_cast<int64_t>(dtype.itemsize());
+  return View::Contiguous(dtype, numel, 0).On(OwningStorage(data, bytes, std::move(buffer)));
+}
+
+Buffer BufferOf(const at::Tensor& tensor) {
+  return {std::make_shared<c10::Storage>(tensor.storage()),
+          static_cast<std::byte*>(tensor.data_ptr())};
+}
+
+}  // namespace freestep

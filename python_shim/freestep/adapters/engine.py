@@ -1,0 +1,138 @@
+"""DeepSpeedEngine on freestep."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+# DeepSpeed imports this while it makes the optimizer, and it must extend the stock class.
+import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
+import torch
+import torch.distributed as dist
+from deepspeed.runtime import engine as stock
+from deepspeed.runtime.zero import stage3 as stock_stage3
+
+from freestep import runtime
+from freestep.adapters import comm, support
+from freestep.adapters.parameter_offload import ParameterOffload
+from freestep.adapters.stage2 import Stage2Optimizer
+from freestep.adapters.stage3 import Stage3Optimizer
+
+ACTIVE: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def take_over(engine: Any, config: Any, arguments: dict[str, Any]) -> None:
+    """Turns `engine`, before its constructor runs, into one that runs on freestep."""
+    # Trainers make a reference model's engine from the policy's config, with stage 0 unless it was 3.
+    # It shards nothing and has no gradients, so there is nothing to replace.
+    if config.zero_optimization_stage == 0 and arguments.get("optimizer") is None and config.optimizer_name is None:
+        return
+    support.check(config, arguments)
+    engine.__class__ = _engine_class(type(engine))
+
+
+@functools.cache
+def _engine_class(stock_class: type) -> type:
+    # Some trainers recognise an engine by the name of its class.
+    bases = (Engine,) if stock_class is stock.DeepSpeedEngine else (stock_class, Engine)
+    return type(stock_class.__name__, bases, {})
+
+
+def _with_graph(loss: Any) -> Any:
+    """DeepSpeed rejects a loss without grad_fn, which is what a rank has if it ran nothing trainable."""
+    if not isinstance(loss, torch.Tensor) or loss.grad_fn is not None:
+        return loss
+    with torch.enable_grad():
+        return (loss if loss.requires_grad else loss.float().clone().requires_grad_()).clone()
+
+
+class Engine(stock.DeepSpeedEngine):
+    _in_forward_hook = False
+
+    def _configure_zero_optimizer(self, optimizer: Any) -> Any:
+        peers, name = runtime.join()
+        comm.unlink_all_reduce_buffer()
+        stage2 = functools.partial(Stage2Optimizer, peers, name, self.module)
+        stage3 = functools.partial(Stage3Optimizer, peers, name)
+        inference = functools.partial(ParameterOffload.without_optimizer, peers, name)
+        with (
+            mock.patch.multiple(stock, DeepSpeedZeroOptimizer=stage2, DeepSpeedZeRoOffload=inference),
+            mock.patch.multiple(stock_stage3, DeepSpeedZeroOptimizer_Stage3=stage3),
+        ):
+            result = super()._configure_zero_optimizer(optimizer)
+        ACTIVE.add(self)
+        if dist.get_rank() == 0:
+            # DeepSpeed's logger hides anything below a warning.
+            print(
+                f"freestep: {name} runs ZeRO-{int(self.zero_optimization_stage())} on {dist.get_world_size()} "
+                f"rank(s), transport {peers.transport}",
+                flush=True,
+            )
+        return result
+
+    def destroy(self) -> None:
+        ACTIVE.discard(self)
+        super().destroy()
+
+    # Around each forward, stock walks all modules to arm their ZeROOrderedDict. Fetch on use replaces that.
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return not self._in_forward_hook and super().zero_optimization_partition_weights()
+
+    @contextlib.contextmanager
+    def _without_module_walk(self) -> Iterator[None]:
+        self.__dict__["_in_forward_hook"] = True
+        try:
+            yield
+        finally:
+            self.__dict__["_in_forward_hook"] = False
+
+    def _forward_prologue(self, *args: Any) -> Any:
+        with self._without_module_walk():
+            return super()._forward_prologue(*args)
+
+    def _forward_epilogue(self) -> None:
+        with self._without_module_walk():
+            super()._forward_epilogue()
+
+    def backward(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().backward(self._differentiable(loss), *args, **kwargs)
+
+    def scale(self, loss: Any) -> Any:
+        return super().scale(self._differentiable(loss))
+
+    def _differentiable(self, loss: Any) -> Any:
+        result = _with_graph(loss)
+        if result is not loss:
+            # What the hooks on the outputs of forward would have done.
+            result.register_hook(lambda _: self._backward_prologue())
+        return result
+
+    def _backward_prologue_per_tensor(self, grad: Any) -> Any:
+        # Under a plain loss.backward(), stock divides by the accumulation count at each output of forward:
+        # twice over if one output, such as the loss, was computed from another. Divide the gradients instead.
+        if not isinstance(self.optimizer, ParameterOffload):
+            self.optimizer.gradients.scale_backward(super()._backward_prologue_per_tensor(1.0))
+        return grad
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        with self._loading():
+            return super().load_checkpoint(*args, **kwargs)
+
+    def load_module_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._loading():
+            return super().load_module_state_dict(*args, **kwargs)
+
+    def _loading(self) -> contextlib.AbstractContextManager[None]:
+        if not self.zero_optimization_partition_weights():
+            return contextlib.nullcontext()
+        weights: ParameterOffload = getattr(self.optimizer, "parameter_offload", self.optimizer)
+        return weights.loading()
+
+    def coalesce_grad_reduction(self) -> NoReturn:
+        raise NotImplementedError("freestep: coalesce_grad_reduction is not supported yet")
+
+    def offload_states(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("freestep: offload_states is not supported yet")

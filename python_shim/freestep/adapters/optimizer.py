@@ -1,0 +1,32 @@
+"""What the ZeRO-2 and ZeRO-3 optimizers do alike on freestep."""
+
+from typing import Any
+
+import torch
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+
+from freestep.native import native
+
+
+def _norm(flat: torch.Tensor) -> torch.Tensor:
+    """As accurate as stock's, which first copies every gradient to fp64: fp32 only within short rows."""
+    row = 1024
+    whole = flat.numel() // row * row
+    rows = torch.linalg.vector_norm(flat[:whole].view(-1, row), dim=1)
+    return torch.linalg.vector_norm(torch.cat([rows, flat[whole:]]).double())
+
+
+class Optimizer(ZeROOptimizer):
+    gradients: native.GradientSink
+
+    def overlapping_partition_gradients_reduce_epilogue(self) -> None:
+        self.gradients.end_backward()
+
+    def finalize_gradient_accumulation_boundary(self) -> None:
+        """`step` does it, however the boundary was declared."""
+
+    def get_grad_norm_direct(self, gradients: list[torch.Tensor], params: list[Any], **options: Any) -> Any:
+        """In a step, `gradients` is one flat tensor."""
+        if len(gradients) == 1 and not options.keys() & {"norm_type"}:
+            gradients = [_norm(gradients[0].view(-1))]
+        return super().get_grad_norm_direct(gradients, params, **options)

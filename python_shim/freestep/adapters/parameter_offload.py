@@ -1,0 +1,138 @@
+"""DeepSpeedZeRoOffload on freestep: a model's sharded weights, and the hooks on its modules."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import nn
+
+from freestep import saved_tensors
+from freestep.adapters import zero_init
+from freestep.adapters.layout import Layout
+from freestep.config import ConfigError
+from freestep.empty_parameter import empty_class
+from freestep.native import native
+
+_OPEN: dict[native.ShardedModel, "ParameterOffload"] = {}
+
+
+class ParameterOffload(DeepSpeedZeRoOffload):
+    """After the constructor, `describe` and then `adopt` take the parameters over from stock."""
+
+    layout: Layout
+    sharded: native.ShardedModel
+
+    def __init__(self, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> None:
+        self._runtime, self._name = runtime, name
+        self._stock_attributes: list[dict[str, Any]] = []
+        super().__init__(*args, **kwargs)
+        # With none listed, stock gathers none after a step or a checkpoint.
+        self._persistent: list[Any] = self.persistent_parameters
+        self.persistent_parameters: list[Any] = []
+
+    @classmethod
+    def without_optimizer(cls, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> "ParameterOffload":
+        self = cls(runtime, name, *args, **kwargs)
+        self.release_from_other_engines(())
+        self.describe(())
+        self.adopt((), None)
+        return self
+
+    def setup_zero_stage3_hooks(self) -> None:
+        for module in self.module.modules():
+            module._parameters = module.__dict__.pop("_original_parameters")
+
+    def release_from_other_engines(self, trainable: Sequence[Any]) -> None:
+        """An earlier engine of the same model gives way to one that trains it, as after `Trainer.evaluate()`.
+
+        Frozen parameters that two models share stay with the first.
+        """
+        own = set(map(id, self.module.parameters()))
+        for param in trainable:
+            if found := native.find(param):
+                earlier = _OPEN[found[0]]
+                if not own.issuperset(map(id, earlier.layout.params)):
+                    raise ConfigError(
+                        f"{self._name} would train parameters that are also part of {earlier._name}, a different "
+                        "model. Initialize the engine that trains them first."
+                    )
+                earlier.destroy()
+
+    def describe(self, trainable: Sequence[Any]) -> Layout:
+        params = [param for param in self.module.parameters() if not native.find(param)]
+        self.layout = Layout(self.module, params, trainable, self._persistent, self._max_available_parameters_in_numel)
+        return self.layout
+
+    def adopt(self, contiguous: Sequence[Sequence[Any]], gradients: native.GradientSink | None) -> None:
+        """Collective. The shards of each list in `contiguous` end up back to back, in one storage."""
+        zero_init.install()
+        zero_init.restore_linear()
+        saved_tensors.install()
+        sources = []
+        for param in self.layout.params:
+            param.partition()
+            self._stock_attributes.append(
+                {name: param.__dict__.pop(name) for name in ("ds_status", "item", "all_gather_coalesced")}
+            )
+            param.__dict__.update(ds_status=ZeroParamStatus.AVAILABLE, all_gather_coalesced=zero_init.all_gather_coalesced)
+            empty = empty_class(type(param), ds_status=ZeroParamStatus.NOT_AVAILABLE)
+            sources.append(native.Source(param, empty, param.ds_shape, param.ds_tensor))
+        budget = native.Budget(self._max_available_parameters_in_numel, self._prefetch_bucket_sz)
+        runs = [self.layout.indices(run) for run in contiguous]
+        self.sharded = native.ShardedModel(self._runtime, self.layout.native, sources, runs, budget, gradients, self._name)
+        _OPEN[self.sharded] = self
+        self._register_deepspeed_module(self.module)
+
+    def _register_deepspeed_module(self, *_: Any) -> None:
+        """Also called by trainers, after they have removed the hooks for generation."""
+        self._remove_module_hooks()
+        for site, module in enumerate(self.layout.sites):
+            self._hook(site, module)
+
+    def _hook(self, site: int, module: nn.Module) -> None:
+        enter, leave = self.sharded.enter, self.sharded.exit
+        before = torch.compiler.disable(lambda *_: enter(site))
+        after = torch.compiler.disable(lambda *_: leave(site))
+        self.forward_hooks.append(module.register_forward_pre_hook(before, prepend=True))
+        self.forward_hooks.append(module.register_forward_hook(after, always_call=True))
+
+    def _remove_module_hooks(self) -> None:
+        while self.forward_hooks:
+            self.forward_hooks.pop().remove()
+
+    @contextlib.contextmanager
+    def writing(self, params: Sequence[Any], reason: str, *, stale_graphs: bool = False) -> Iterator[None]:
+        """Collective. The shards of `params` may be changed inside."""
+        self.sharded.quiesce(self.layout.indices(params), reason, stale_graphs)
+        try:
+            yield
+            self.sharded.check_shards()
+        except BaseException:
+            self.sharded.abandon_write()
+            raise
+        self.sharded.publish(reason)
+        self.sharded.bind_persistent()
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        return self.writing(self.layout.params, "a checkpoint load")
+
+    def partition_all_parameters(self) -> None:
+        self.sharded.partition_all()
+
+    def empty_partition_cache(self) -> None:
+        self.sharded.evict_all()
+
+    def release_backward_leftovers(self) -> None:
+        """Backward holds no unit beyond the operation that needs it."""
+
+    def destroy(self) -> None:
+        """Leaves stock ZeRO-3 parameters behind."""
+        if _OPEN.pop(self.sharded, None) is None:
+            return
+        self._remove_module_hooks()
+        self.sharded.close()
+        for param, attributes in zip(self.layout.params, self._stock_attributes, strict=True):
+            param.__dict__.update(attributes)

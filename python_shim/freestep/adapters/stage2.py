@@ -1,0 +1,71 @@
+"""DeepSpeedZeroOptimizer on freestep."""
+
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer, GradPartitionBufferGroup
+from torch import nn
+
+from freestep.adapters.layout import Layout
+from freestep.adapters.optimizer import Optimizer
+from freestep.native import native
+
+
+class Stage2Optimizer(Optimizer, DeepSpeedZeroOptimizer):
+    def __init__(self, runtime: native.Runtime, name: str, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self._runtime, self._name, self._module = runtime, name, module
+        super().__init__(*args, **kwargs)
+        for group, params in enumerate(self.round_robin_bit16_groups):
+            for param, offset in zip(params, self.round_robin_bit16_offsets[group], strict=True):
+                # Weakly, or a model would keep its optimizer alive after `destroy`.
+                at = weakref.proxy(self), param, group, offset
+                param.get_full_hp_grad = functools.partial(Stage2Optimizer._get_full_grad, *at)
+                param.set_full_hp_grad = functools.partial(Stage2Optimizer._set_full_grad, *at)
+
+    def create_gradient_handling_hooks(self) -> None:
+        trainable = list(itertools.chain.from_iterable(self.bit16_groups))
+        params = {id(param): param for param in (*self._module.parameters(), *trainable)}.values()
+        layout = Layout(self._module, params, trainable)
+        groups = [
+            native.FlatGroup(layout.indices(group), offsets, partition)
+            for group, offsets, partition in zip(
+                self.round_robin_bit16_groups, self.round_robin_bit16_offsets, self.partition_size, strict=True
+            )
+        ]
+        scale = 1 / dist.get_world_size() if self.gradient_average else 1
+        self.gradients = native.GradientSink.flat(
+            self._runtime, layout.native, groups, self.reduce_bucket_size, scale, self._name
+        )
+        for index, param in zip(layout.indices(trainable), trainable, strict=True):
+            take = functools.partial(self.gradients.take_from, index)
+            self._grad_acc_hooks.append(param.register_post_accumulate_grad_hook(take))
+
+    def step(self, closure: Any = None) -> None:
+        for group, flat in enumerate(self.gradients.settle().split(self.partition_size)):
+            self.averaged_gradients[group] = GradPartitionBufferGroup([flat], flat)
+        super().step(closure)
+        self.gradients.clear()
+
+    # Behind deepspeed.utils.safe_get_full_grad and safe_set_full_grad.
+
+    def _get_full_grad(self, param: torch.Tensor, group: int, offset: int) -> torch.Tensor:
+        full = param.new_zeros(param.numel(), dtype=torch.float32)
+        owned, of_full = self._overlap(full, group, offset)
+        of_full.copy_(owned)
+        dist.all_reduce(full)
+        return full.view(param.shape)
+
+    def _set_full_grad(self, param: torch.Tensor, group: int, offset: int, value: torch.Tensor) -> None:
+        owned, of_full = self._overlap(value.detach().reshape(param.numel()), group, offset)
+        owned.copy_(of_full)
+
+    def _overlap(self, full: torch.Tensor, group: int, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's part of a gradient that lies at `offset` in its group, and the same part of `full`."""
+        flat = self.gradients.settle().split(self.partition_size)[group]
+        start = dist.get_rank() * flat.numel() - offset
+        of_full = full[max(start, 0) : max(start + flat.numel(), 0)]
+        return flat[max(-start, 0) :][: of_full.numel()], of_full

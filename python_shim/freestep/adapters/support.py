@@ -1,0 +1,76 @@
+"""The DeepSpeed settings that freestep refuses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.moe.layer import MoE
+from deepspeed.runtime.pipe.module import PipelineModule
+
+from freestep.config import ConfigError
+
+
+def check(config: Any, arguments: dict[str, Any]) -> None:
+    """Raises if the engine that `deepspeed.initialize` is about to make cannot run on freestep."""
+    if refused := [*_refused_settings(config), *_refused_arguments(arguments)]:
+        raise ConfigError(
+            f"not supported yet: {'; '.join(refused)}. Remove it, or switch freestep off for this job with FREESTEP=0."
+        )
+
+
+def _offloads(section: Any) -> bool:
+    return section is not None and section.device != "none"
+
+
+def _refused_settings(config: Any) -> Iterator[str]:
+    zero, raw = config.zero_config, config._param_dict
+    writer = config.checkpoint_config["writer"]
+    settings = {
+        f"zero_optimization.stage {int(zero.stage)} (it must be 2 or 3)": zero.stage < 2,
+        "zero_optimization.offload_optimizer": _offloads(zero.offload_optimizer),
+        "zero_optimization.offload_param": zero.stage == 3 and _offloads(zero.offload_param),
+        "zero_optimization.zenflow": zero.zenflow is not None,
+        "zero_optimization.reflow": zero.reflow is not None,
+        "zero_optimization.zero_hpz_partition_size": zero.zero_hpz_partition_size > 1,
+        "zero_optimization.zero_quantized_weights": zero.zero_quantized_weights,
+        "zero_optimization.zero_quantized_nontrainable_weights": zero.zero_quantized_nontrainable_weights,
+        "zero_optimization.zero_quantized_gradients": zero.zero_quantized_gradients,
+        "optimizer.type Muon": config.optimizer_name == "muon",
+        "compile.deepcompile": config.compile_config.deepcompile,
+        "hybrid_engine": config.hybrid_engine.enabled,
+        "tensor_parallel.autotp_size": config.tensor_parallel_config.autotp_size > 1,
+        "expert_parallel": config.expert_parallel_config.enabled,
+        "sequence_parallel_size": raw.get("sequence_parallel_size", 1) > 1,
+        "torch_autocast": config.torch_autocast_enabled,
+        "quantization.torchao": config.quantization_config.torchao.enabled,
+        "quantization.subchannel": config.quantization_config.subchannel.enabled,
+        "weight_quantization": config.weight_quantization_config is not None,
+        # It would move the shards into shared memory of its own.
+        "checkpoint.writer.decoupled": writer is not None and writer["decoupled"],
+        "datastates_ckpt": config.datastates_config.enabled,
+    }
+    return (name for name, is_set in settings.items() if is_set)
+
+
+def _refused_arguments(arguments: dict[str, Any]) -> Iterator[str]:
+    model, optimizer = arguments["model"], arguments.get("optimizer")
+    if (device := get_accelerator().device_name()) != "cpu":
+        yield f"the {device} accelerator (this release runs on the CPU, with DS_ACCELERATOR=cpu)"
+    if isinstance(model, PipelineModule):
+        yield "pipeline parallelism (PipelineModule)"
+    elif arguments.get("mpu") is not None:
+        yield "model parallelism (the mpu argument)"
+    if arguments.get("mesh_device") is not None:
+        yield "a device mesh (mesh_param, or data_parallel_size with sequence_parallel_size)"
+    if any(isinstance(module, MoE) for module in model.modules()):
+        yield "expert parallelism (deepspeed.moe.layer.MoE)"
+    if any(group.get("use_muon") for group in getattr(optimizer, "param_groups", ())):
+        yield "the Muon optimizer"
+    for name, parameter in model.named_parameters():
+        if getattr(parameter, "ds_zero_partition_world_size", dist.get_world_size()) != dist.get_world_size():
+            yield f"zero.Init with a data_parallel_group of only some ranks (parameter {name})"
+            break
+        if getattr(parameter, "nvme_swapper", None) is not None:
+            yield f"zero.Init with remote_device nvme (parameter {name})"
+            break

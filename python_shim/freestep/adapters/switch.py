@@ -1,0 +1,23 @@
+"""Decides, for each engine as it is made, whether it runs on freestep. Stock jobs load nothing else."""
+
+import functools
+from typing import Any
+
+from freestep import config
+
+
+def install() -> None:
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    stock_init = DeepSpeedEngine.__init__
+
+    @functools.wraps(stock_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        ds_config = kwargs.get("config_class")
+        if ds_config is not None and config.read_options(ds_config._param_dict).enabled:
+            from freestep.adapters import engine
+
+            engine.take_over(self, ds_config, kwargs)
+        stock_init(self, *args, **kwargs)
+
+    DeepSpeedEngine.__init__ = init

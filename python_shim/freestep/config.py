@@ -1,0 +1,54 @@
+"""The "freestep" key of a DeepSpeed config."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+KEY = "freestep"
+
+
+class ConfigError(ValueError):
+    def __init__(self, message: str) -> None:
+        super().__init__(f"freestep: {message}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    enabled: bool = True
+
+
+def read_options(ds_config: Mapping[str, Any]) -> Options:
+    """The options in `ds_config`, with the environment's overrides."""
+    options = _parse(ds_config[KEY]) if KEY in ds_config else _absent(ds_config)
+    match os.environ.get("FREESTEP", ""):
+        case "":
+            return options
+        case "0" | "1" as override:
+            return dataclasses.replace(options, enabled=override == "1")
+        case other:
+            raise ConfigError(f"the environment variable FREESTEP is {other!r}; it must be 1 or 0")
+
+
+def _absent(ds_config: Mapping[str, Any]) -> Options:
+    # DeepSpeed ignores keys that it does not know, so a misspelt switch would train on stock in silence.
+    for key in ds_config:
+        if difflib.get_close_matches(str(key).lower(), [KEY], cutoff=0.85):
+            raise ConfigError(f'unknown key "{key}" in the DeepSpeed config; did you mean "{KEY}"?')
+    return Options(enabled=False)
+
+
+def _parse(section: object) -> Options:
+    if isinstance(section, bool):
+        return Options(enabled=section)
+    if not isinstance(section, Mapping):
+        raise ConfigError(f'"{KEY}" is {section!r}; it must be an object, such as {{"enabled": true}}')
+    defaults = dataclasses.asdict(Options())
+    for key, value in section.items():
+        if key not in defaults:
+            [nearest] = difflib.get_close_matches(str(key).lower(), defaults, n=1, cutoff=0)
+            raise ConfigError(f'unknown key "{key}" under "{KEY}"; the nearest valid key is "{nearest}"')
+        if type(value) is not (wanted := type(defaults[key])):
+            raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be a {wanted.__name__}, without quotes')
+    return Options(**section)
