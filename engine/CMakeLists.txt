@@ -2,6 +2,7 @@ find_package(Threads REQUIRED)
 
 add_library(freestep_engine STATIC
   coordinator/coordinator.cc
+  coordinator/replica.cc
   coordinator/weights.cc
   device/host_device.cc
   device/host_kernels.cc

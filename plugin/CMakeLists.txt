@@ -20,7 +20,9 @@ list(GET torch 0 torch_folder)
 list(GET torch 1 torch_version)
 
 Python_add_library(_native MODULE WITH_SOABI
+  flat_weights.cc
   gradient_sink.cc
+  huge_pages.cc
   module.cc
   runtime.cc
   saved_tensors.cc

@@ -11,7 +11,9 @@
 
 #include "engine/gradients/sum_plan.h"
 #include "engine/layout/units.h"
+#include "plugin/flat_weights.h"
 #include "plugin/gradient_sink.h"
+#include "plugin/huge_pages.h"
 #include "plugin/runtime.h"
 #include "plugin/saved_tensors.h"
 #include "plugin/sharded_model.h"
@@ -51,12 +53,13 @@ void DefineLayout(py::module_& module) {
 void DefineRuntime(py::module_& module) {
   using Exchange = std::function<std::vector<std::string>(py::bytes)>;
   Shared<Runtime>(module, "Runtime")
-      .def(py::init([](int rank, const Exchange& exchange, double timeout_seconds) {
+      .def(py::init([](int rank, int world, const Exchange& exchange, double timeout_seconds) {
         const auto all_gather = [&](const std::string& own) { return exchange(py::bytes(own)); };
-        return std::make_shared<Runtime>(rank, all_gather, timeout_seconds);
+        return std::make_shared<Runtime>(rank, world, all_gather, timeout_seconds);
       }))
       .def_property_readonly("transport",
                              [](Runtime& runtime) { return runtime.transport().name(); });
+  module.def("advise_huge_pages", &AdviseHugePages);
 }
 
 template <class Partitioning, auto MakePlan>
@@ -85,6 +88,9 @@ void DefineGradients(py::module_& module) {
 }
 
 void DefineWeights(py::module_& module) {
+  py::class_<FlatWeights>(module, "FlatWeights")
+      .def(py::init<std::shared_ptr<Runtime>, at::Tensor, std::string>(), NoGil())
+      .def("publish", &FlatWeights::Publish, NoGil());
   py::class_<ShardedModel::Source>(module, "Source")
       .def(py::init<py::object, py::object, std::vector<int64_t>, at::Tensor>());
   py::class_<Budget>(module, "Budget").def(py::init<int64_t, int64_t>());

@@ -14,7 +14,7 @@ namespace freestep {
 class Runtime {
  public:
   // Collective.
-  Runtime(int rank, const PeerGroup::AllGather& all_gather, double timeout_seconds);
+  Runtime(int rank, int world, const PeerGroup::AllGather& all_gather, double timeout_seconds);
 
   Device& device() { return *device_; }
   Transport& transport() { return *transport_; }

@@ -36,9 +36,19 @@ void StopAndDelete(ServedQueue* served) {
   delete served;
 }
 
+int UsableCores() {
+  cpu_set_t cores;
+  // The call fails only where there are more cores than the set can hold.
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
 }  // namespace
 
+ThreadScheduler::ThreadScheduler(int compute_threads)
+    : core_to_spare_(UsableCores() > compute_threads) {}
+
 std::shared_ptr<WorkQueue> ThreadScheduler::NewQueue() {
+  if (!core_to_spare_) return std::make_shared<WorkQueue>();
   const std::shared_ptr<ServedQueue> served(new ServedQueue, StopAndDelete);
   return {served, &served->queue};
 }

@@ -29,13 +29,20 @@ class Scheduler {
   virtual void CheckInterrupts() {}
 };
 
-// A thread for each queue, and futexes.
+// Real threads, futexes and time.
 class ThreadScheduler : public Scheduler {
  public:
+  // Queues get a thread each if the job's `compute_threads`, over all ranks, leave a core free.
+  // Otherwise a thread could overlap nothing, and their work runs when it is waited for.
+  explicit ThreadScheduler(int compute_threads);
+
   std::shared_ptr<WorkQueue> NewQueue() override;
   void Sleep(const std::atomic<uint32_t>& word, uint32_t seen) override;
   void Wake(std::atomic<uint32_t>& word) override;
   Seconds Elapsed() override;
+
+ private:
+  bool core_to_spare_;
 };
 
 }  // namespace freestep

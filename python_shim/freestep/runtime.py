@@ -17,7 +17,8 @@ def join() -> tuple[native.Runtime, str]:
     group = dist.distributed_c10d._get_default_group()
     if group not in _joined:
         timeout = group._get_backend(torch.device("cpu")).options._timeout
-        _joined[group] = native.Runtime(dist.get_rank(), _all_gather, timeout.total_seconds()), itertools.count(1)
+        joined = native.Runtime(dist.get_rank(), dist.get_world_size(), _all_gather, timeout.total_seconds())
+        _joined[group] = joined, itertools.count(1)
     runtime, engines = _joined[group]
     return runtime, f"engine {next(engines)}"
 

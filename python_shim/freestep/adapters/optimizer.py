@@ -25,6 +25,13 @@ class Optimizer(ZeROOptimizer):
     def finalize_gradient_accumulation_boundary(self) -> None:
         """`step` does it, however the boundary was declared."""
 
+    def _optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        native.advise_huge_pages(True)
+        try:
+            super()._optimizer_step(*args, **kwargs)
+        finally:
+            native.advise_huge_pages(False)
+
     def get_grad_norm_direct(self, gradients: list[torch.Tensor], params: list[Any], **options: Any) -> Any:
         """In a step, `gradients` is one flat tensor."""
         if len(gradients) == 1 and not options.keys() & {"norm_type"}:

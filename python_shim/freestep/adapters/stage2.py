@@ -4,10 +4,11 @@ import functools
 import itertools
 import weakref
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer, GradPartitionBufferGroup
+from deepspeed.runtime.zero import stage_1_and_2 as stock
 from torch import nn
 
 from freestep.adapters.layout import Layout
@@ -15,16 +16,22 @@ from freestep.adapters.optimizer import Optimizer
 from freestep.native import native
 
 
-class Stage2Optimizer(Optimizer, DeepSpeedZeroOptimizer):
+class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
     def __init__(self, runtime: native.Runtime, name: str, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._runtime, self._name, self._module = runtime, name, module
         super().__init__(*args, **kwargs)
+        self._weights = [native.FlatWeights(runtime, flat, name) for flat in self.bit16_groups_flat]
         for group, params in enumerate(self.round_robin_bit16_groups):
             for param, offset in zip(params, self.round_robin_bit16_offsets[group], strict=True):
                 # Weakly, or a model would keep its optimizer alive after `destroy`.
                 at = weakref.proxy(self), param, group, offset
                 param.get_full_hp_grad = functools.partial(Stage2Optimizer._get_full_grad, *at)
                 param.set_full_hp_grad = functools.partial(Stage2Optimizer._set_full_grad, *at)
+
+    def flatten_dense_tensors_aligned(self, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        """A group of one would be a view of that parameter, whose storage may hold other tensors."""
+        flat = super().flatten_dense_tensors_aligned(tensors, *args, **kwargs)
+        return flat.clone() if len(tensors) == 1 else flat
 
     def create_gradient_handling_hooks(self) -> None:
         trainable = list(itertools.chain.from_iterable(self.bit16_groups))
@@ -46,9 +53,14 @@ class Stage2Optimizer(Optimizer, DeepSpeedZeroOptimizer):
 
     def step(self, closure: Any = None) -> None:
         for group, flat in enumerate(self.gradients.settle().split(self.partition_size)):
-            self.averaged_gradients[group] = GradPartitionBufferGroup([flat], flat)
-        super().step(closure)
+            self.averaged_gradients[group] = stock.GradPartitionBufferGroup([flat], flat)
+        with mock.patch.object(stock, "all_gather_dp_groups", self._publish):
+            super().step(closure)
         self.gradients.clear()
+
+    def _publish(self, **_: Any) -> None:
+        for weights in self._weights:
+            weights.publish()
 
     # Behind deepspeed.utils.safe_get_full_grad and safe_set_full_grad.
 

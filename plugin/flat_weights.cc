@@ -1,0 +1,27 @@
+#include "plugin/flat_weights.h"
+
+#include <utility>
+
+#include "plugin/tensor_memory.h"
+
+namespace freestep {
+
+FlatWeights::FlatWeights(std::shared_ptr<Runtime> runtime, at::Tensor flat, const std::string& name)
+    : runtime_(std::move(runtime)),
+      flat_(std::move(flat)),
+      replica_(static_cast<int64_t>(flat_.nbytes()) / runtime_->transport().world(), name,
+               runtime_->transport()) {
+  TORCH_CHECK(flat_.storage().nbytes() == flat_.nbytes(),
+              "freestep: a group of ZeRO-2 weights shares its storage with other tensors");
+  const at::Tensor moved = FlatTensor(replica_.buffer(), flat_.dtype(), flat_.numel()).copy_(flat_);
+  flat_.storage().set_data_ptr(moved.storage().set_data_ptr({nullptr, moved.device()}));
+}
+
+void FlatWeights::Publish() {
+  TORCH_CHECK(flat_.data_ptr() == replica_.buffer().get(),
+              "freestep: the weights were moved to other memory after deepspeed.initialize, as "
+              "share_memory() does. Other ranks cannot read them there.");
+  replica_.Publish();
+}
+
+}  // namespace freestep

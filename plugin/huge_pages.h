@@ -1,0 +1,10 @@
+#pragma once
+
+namespace freestep {
+
+// While on, torch asks for huge pages under large CPU tensors. An optimizer makes temporaries as
+// large as its partition in every step, and faulting them in page by page takes as long as its
+// arithmetic. Needs the GIL.
+void AdviseHugePages(bool on);
+
+}  // namespace freestep
