@@ -65,14 +65,24 @@ void Coordinator::Advance(BlockId block, std::vector<Action>& actions) {
   blocks_[block].used_in_pass = passes_;
   blocks_[block].prefetched = false;
 
-  const std::vector<BlockId> ahead = LookAhead(block);
+  std::vector<BlockId> ahead = LookAhead(block);
+  // Live references may take the room that the look-ahead counted on. Its far end then gives way.
+  const auto make_room = [&](int64_t numel, size_t keep_ahead) {
+    while (!MakeRoom(numel, actions)) {
+      if (ahead.size() <= keep_ahead) return false;
+      blocks_[ahead.back()].wanted_at = -1;
+      ahead.pop_back();
+    }
+    return true;
+  };
   const int64_t missing = Missing(block);
   if (missing > 0) ++stats_.misses;
-  if (!MakeRoom(missing, actions)) ++stats_.over_budget;
+  if (!make_room(missing, 1)) ++stats_.over_budget;
   Fetch(block, actions);
-  for (const BlockId next : ahead) {
+  for (size_t index = 0; index < ahead.size(); ++index) {
+    const BlockId next = ahead[index];
     if (const int64_t numel = Missing(next); numel > 0) {
-      if (!MakeRoom(numel, actions) && next != ahead.front()) break;
+      if (!make_room(numel, index + 1) && index > 0) break;
       Fetch(next, actions);
       blocks_[next].prefetched = true;
     }

@@ -1,0 +1,1 @@
+"""The training benchmark: python -m bench.train --help"""

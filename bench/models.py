@@ -1,0 +1,73 @@
+"""Real architectures at any size with random weights, and random samples for them."""
+
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import nn
+
+Sample = dict[str, torch.Tensor]
+
+WORDS = 1000
+IMAGE_TOKEN, VISION_START = WORDS, WORDS + 1
+HEAD = 32
+PIXELS_IN_A_PATCH = 3 * 2 * 14 * 14
+
+
+def _decoder(width: int, depth: int) -> dict[str, Any]:
+    return {
+        "vocab_size": WORDS + 8,
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": depth,
+        "num_attention_heads": width // HEAD,
+        "num_key_value_heads": width // HEAD // 2,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "use_cache": False,
+    }
+
+
+def llama(width: int, depth: int, **options: Any) -> nn.Module:
+    model: nn.Module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_decoder(width, depth), **options))
+    return model
+
+
+def qwen_vl(width: int, depth: int) -> nn.Module:
+    """Qwen2.5-VL with a vision tower half as wide and half as deep as its decoder."""
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [HEAD // 4, HEAD // 8, HEAD // 8]}
+    tower = {"depth": depth // 2, "hidden_size": width // 2, "intermediate_size": width, "out_hidden_size": width}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=_decoder(width, depth) | {"rope_parameters": rope},
+        vision_config=tower | {"num_heads": width // 2 // HEAD, "fullatt_block_indexes": [0]},
+        image_token_id=IMAGE_TOKEN,
+        vision_start_token_id=VISION_START,
+    )
+    model: nn.Module = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    return model
+
+
+def checkpointed(model: Any, reentrant: bool = False) -> nn.Module:
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    result: nn.Module = model
+    return result
+
+
+def lora(model: nn.Module, **options: Any) -> nn.Module:
+    adapted: nn.Module = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", **options))
+    return adapted
+
+
+def sample(seed: int, words: int, patches_a_side: int = 0) -> Sample:
+    """Text, behind a picture unless `patches_a_side` is zero."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(2, WORDS, (words,), generator=generator)
+    picture = {}
+    if patches := patches_a_side**2:
+        ids = torch.cat([torch.tensor([VISION_START] + [IMAGE_TOKEN] * (patches // 4)), ids])
+        picture = {
+            "pixel_values": torch.randn(patches, PIXELS_IN_A_PATCH, generator=generator),
+            "image_grid_thw": torch.tensor([[1, patches_a_side, patches_a_side]]),
+        }
+    return {"input_ids": ids[None], "labels": ids[None], "position_ids": torch.arange(len(ids))[None], **picture}

@@ -1,0 +1,38 @@
+"""What the benchmark times."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from bench import models
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[int, int], nn.Module]  # from width and depth
+    words: tuple[int, int]  # the shortest and the longest sample
+    pictures: float = 0  # the share of samples that have one
+    stage: int = 3
+    micro_batches: int = 2
+    new_tokens: int = 0  # if any, it generates and does not train
+
+    def sample(self, seed: int, always_picture: bool) -> models.Sample:
+        """With `always_picture`, plain text gets the smallest picture there is: the usual way to keep ranks in step."""
+        draw = random.Random(seed)
+        words, has_picture = draw.randint(*self.words), draw.random() < self.pictures
+        return models.sample(seed, words, 10 if has_picture else 2 * (always_picture and self.pictures > 0))
+
+
+def _vl_lora(width: int, depth: int) -> nn.Module:
+    return models.lora(models.checkpointed(models.qwen_vl(width, depth)))
+
+
+WORKLOADS = {
+    "vl-lora": Workload(_vl_lora, words=(40, 40), pictures=1),
+    "vl-mixed": Workload(models.qwen_vl, words=(16, 112), pictures=0.4, micro_batches=6),
+    "llama-zero3": Workload(models.llama, words=(96, 96)),
+    "llama-zero2": Workload(models.llama, words=(96, 96), stage=2),
+    "llama-generate": Workload(models.llama, words=(24, 24), micro_batches=1, new_tokens=12),
+}

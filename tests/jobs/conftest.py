@@ -1,0 +1,5 @@
+import os
+
+# Before torch or DeepSpeed is imported, here or in a rank.
+os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+os.environ.pop("FREESTEP", None)

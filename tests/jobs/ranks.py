@@ -1,0 +1,81 @@
+"""Runs a function on the ranks of a new job."""
+
+import datetime
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import deepspeed
+import torch.distributed as dist
+
+from freestep.adapters import comm
+
+PATIENCE_SECONDS = 240
+
+# Ranks are forked from a process that has done the slow imports.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
+    ["deepspeed", "peft", "pytest", "torch._dynamo", "transformers.trainer", "transformers.modeling_layers"]
+)
+
+
+@dataclass
+class Outcome:
+    value: object = None
+    error: str | None = None  # the traceback, or how the process ended
+
+
+def _rank_main(rank, world, port, timeout, folder, function, args):
+    faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_PORT=str(port))
+    os.environ.update(LOCAL_WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
+    try:
+        store = dist.FileStore(str(folder / "store"), world)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+        deepspeed.init_distributed("gloo", verbose=False)
+        dist.barrier()
+        comm.unlink_all_reduce_buffer()
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=timeout))
+        outcome = Outcome(value=function(*args))
+    except BaseException:
+        outcome = Outcome(error=traceback.format_exc())
+    (folder / str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def outcomes(world, function, *args, timeout=PATIENCE_SECONDS):
+    """How each rank ended. No launcher ends the survivors of a failure."""
+    # The port only names DeepSpeed's buffers, and is held so that no other job has it.
+    with tempfile.TemporaryDirectory() as name, socket.create_server(("127.0.0.1", 0)) as reserved:
+        folder, port = Path(name), reserved.getsockname()[1]
+        processes = [
+            _PROCESSES.Process(target=_rank_main, args=(rank, world, port, timeout, folder, function, args))
+            for rank in range(world)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
+        finally:
+            for process in processes:
+                process.kill()
+        return [
+            pickle.loads((folder / str(rank)).read_bytes())
+            if process.exitcode == 0
+            else Outcome(error=f"exit code {process.exitcode}")
+            for rank, process in enumerate(processes)
+        ]
+
+
+def run(world, function, *args):
+    """What `function` returned on each rank."""
+    ended = outcomes(world, function, *args)
+    errors = [f"rank {rank}: {outcome.error}" for rank, outcome in enumerate(ended) if outcome.error]
+    assert not errors, "\n".join(errors)
+    return [outcome.value for outcome in ended]

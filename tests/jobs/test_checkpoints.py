@@ -1,0 +1,73 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+import ranks
+from toys import ROUTED, inputs
+from training import assert_like_plain, assert_same_update, config, seeded, start, take_steps, train_plainly, weights
+
+CACHED = {"stage3_max_live_parameters": 10**9, "stage3_param_persistence_threshold": 7, "sub_group_size": 60}
+
+
+def every_layer(forward, model, key):
+    return forward(inputs(key)).square().mean()
+
+
+# Stock can run it.
+UNIFORM = replace(ROUTED, loss=every_layer, steps=4)
+
+
+def _first_half(stage, enabled, folder):
+    engine = start(seeded(UNIFORM.build), config(stage, CACHED, freestep={"enabled": enabled}))
+    take_steps(UNIFORM, engine, range(2))
+    engine.save_checkpoint(folder)
+
+
+def _second_half(stage, enabled, folder):
+    torch.manual_seed(1)
+    engine = start(UNIFORM.build(), config(stage, CACHED, freestep={"enabled": enabled}))
+    with torch.no_grad():
+        engine(inputs(0))
+    engine.load_checkpoint(folder)
+    losses = take_steps(UNIFORM, engine, range(2, 4))
+    return weights(engine.module), losses
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(("saved_by_freestep", "loaded_by_freestep"), [(True, True), (True, False), (False, True)])
+def test_a_job_resumes_where_it_stopped(stage, saved_by_freestep, loaded_by_freestep, tmp_path):
+    ranks.run(2, _first_half, stage, saved_by_freestep, tmp_path)
+    assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, loaded_by_freestep, tmp_path))
+
+
+def _export(folder):
+    engine = start(seeded(ROUTED.build), config(3, CACHED | {"stage3_gather_16bit_weights_on_model_save": True}))
+    take_steps(ROUTED, engine, range(ROUTED.steps))
+    engine.save_checkpoint(folder)
+    engine.save_16bit_model(folder, "whole.bin")
+
+
+def test_whole_weights_can_be_exported(tmp_path):
+    ranks.run(3, _export, tmp_path)
+    before, expected, _ = train_plainly(ROUTED, 3)
+    assert_same_update(before, expected, torch.load(tmp_path / "whole.bin"))
+    assert_same_update(before, expected, get_fp32_state_dict_from_zero_checkpoint(tmp_path))
+
+
+def _failed_load(folder):
+    engine = start(seeded(ROUTED.build), config(3, CACHED))
+    engine.save_checkpoint(folder)
+
+    def fail(**_):
+        raise KeyError("unreadable")
+
+    with pytest.raises(KeyError, match="unreadable"):
+        engine.load_checkpoint(folder, custom_load_fn=fail)
+    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
+    return weights(engine.module), losses
+
+
+def test_training_goes_on_after_a_load_that_failed(tmp_path):
+    assert_like_plain(ROUTED, ranks.run(2, _failed_load, tmp_path))
