@@ -196,8 +196,11 @@ void ShardedModel::Partition(const std::vector<ParamId>& params, bool write) {
     const BlockId block = layout_->BlockOf(param);
     ++not_gathered_[block];
     params_[param].Unbind();
-    if (weights().coordinator().in_use(block) && !weights_->writing()) {
-      params_[param].Bind(StorageOfUnit(place(param).unit), place(param).offset);
+    // A graph that saved the parameter itself needs it whole, like a block that is in use.
+    const bool needed = weights().coordinator().in_use(block) || params_[param].Referenced();
+    if (needed && !weights_->writing()) {
+      Hold(block);
+      Release(block);
     }
   }
 }

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 240
 # Ranks are forked from a process that has done the slow imports.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["deepspeed", "peft", "pytest", "torch._dynamo", "transformers.trainer", "transformers.modeling_layers"]
+    ["freestep.adapters.engine", "peft", "pytest", "torch.utils.cpp_extension", "transformers.trainer"]
 )
 
 
@@ -41,7 +41,7 @@ def _rank_main(rank, world, port, timeout, folder, function, args):
         deepspeed.init_distributed("gloo", verbose=False)
         dist.barrier()
         comm.unlink_all_reduce_buffer()
-        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=timeout))
+        dist.set_timeout(datetime.timedelta(seconds=timeout))
         outcome = Outcome(value=function(*args))
     except BaseException:
         outcome = Outcome(error=traceback.format_exc())

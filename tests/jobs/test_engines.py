@@ -112,7 +112,8 @@ def _destroyed(stage):
     del engine, model
     gc.collect()
     assert alive() is None
-    assert (shared_mappings(), len(os.listdir("/proc/self/fd"))) == before
+    after = shared_mappings(), len(os.listdir("/proc/self/fd"))
+    assert after == before, (before, after)
     return result
 
 

@@ -5,7 +5,6 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.zero import GatheredParameters
 
 import ranks
 from toys import ROUTED, Routed, inputs
@@ -30,7 +29,7 @@ def rewrite(model):
 def _written_by_the_last_rank():
     model, engine, _ = warmed_up()
     last = dist.get_world_size() - 1
-    with GatheredParameters([model.layers[0].linear.weight, model.layers[3].gain], modifier_rank=last):
+    with deepspeed.zero.GatheredParameters([model.layers[0].linear.weight, model.layers[3].gain], modifier_rank=last):
         if dist.get_rank() == last:
             rewrite(model)
     return engine(inputs(0)).detach()
@@ -47,7 +46,7 @@ def test_a_write_by_the_modifier_reaches_every_rank(world):
 def _written_without_a_modifier():
     model, engine, before = warmed_up()
     if dist.get_rank() == 1:
-        with GatheredParameters(model.parameters()):
+        with deepspeed.zero.GatheredParameters(model.parameters()):
             rewrite(model)
             assert not torch.equal(engine(inputs(0)), before)
     assert torch.equal(engine(inputs(0)), before)
@@ -59,7 +58,7 @@ def test_one_rank_may_gather_alone_and_its_changes_end_with_the_context():
 
 def loss_with_gathered_head(forward, model, key):
     head = model.layers[key % 6].linear.weight
-    with GatheredParameters([head]):
+    with deepspeed.zero.GatheredParameters([head]):
         return (forward(inputs(key), [0, 3]) @ head).square().mean()
 
 
@@ -72,7 +71,7 @@ def rewriting_loss(forward, model, key):
     layer = model.layers[0]
 
     def write(*_):
-        with GatheredParameters([layer.gain], modifier_rank=0):
+        with deepspeed.zero.GatheredParameters([layer.gain], modifier_rank=0):
             pass
 
     with layer.linear.register_forward_hook(write):

@@ -51,7 +51,7 @@ def config(stage=3, zero=(), **top):
 
 
 def trainable(model):
-    return [param for param in model.parameters() if param.requires_grad]
+    return [param for param in model.parameters() if param.requires_grad and getattr(param, "ds_numel", param.numel())]
 
 
 def seeded(build):

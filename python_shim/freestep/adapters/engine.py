@@ -110,6 +110,11 @@ class Engine(stock.DeepSpeedEngine):
             result.register_hook(lambda _: self._backward_prologue())
         return result
 
+    def _backward_prologue(self) -> None:
+        # Stock refuses a backward pass through an engine without an optimizer, such as a reward model's.
+        if not isinstance(self.optimizer, ParameterOffload):
+            super()._backward_prologue()
+
     def _backward_prologue_per_tensor(self, grad: Any) -> Any:
         # Under a plain loss.backward(), stock divides by the accumulation count at each output of forward:
         # twice over if one output, such as the loss, was computed from another. Divide the gradients instead.

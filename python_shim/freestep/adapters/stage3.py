@@ -96,6 +96,9 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
             for i, group in enumerate(self.fp16_groups)
         }
 
+    def set_fp32_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
+        super().set_fp32_grad_for_param(torch.nn.functional.pad(value.flatten(), (0, param.padding_size())), param)
+
     def update_fp32_grad_for_param_vectorized(self, update_func: Any, param_list: list[Any]) -> None:
         for param in param_list:
             if param.requires_grad:

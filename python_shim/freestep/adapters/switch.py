@@ -1,6 +1,7 @@
 """Decides, for each engine as it is made, whether it runs on freestep. Stock jobs load nothing else."""
 
 import functools
+import inspect
 from typing import Any
 
 from freestep import config
@@ -13,11 +14,12 @@ def install() -> None:
 
     @functools.wraps(stock_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        ds_config = kwargs.get("config_class")
+        arguments = inspect.signature(stock_init).bind(self, *args, **kwargs).arguments
+        ds_config = arguments.get("config_class")
         if ds_config is not None and config.read_options(ds_config._param_dict).enabled:
             from freestep.adapters import engine
 
-            engine.take_over(self, ds_config, kwargs)
+            engine.take_over(self, ds_config, arguments)
         stock_init(self, *args, **kwargs)
 
     DeepSpeedEngine.__init__ = init
