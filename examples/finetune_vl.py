@@ -15,12 +15,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import records
 import torch
 import torch.distributed as dist
-import toy
 import transformers
 from tqdm import tqdm
+
+import records
+import toy
 
 CONFIG = Path(__file__).resolve().parents[1] / "configs" / "zero3.json"
 STOCK_PATIENCE_SECONDS = 60

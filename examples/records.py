@@ -21,7 +21,9 @@ class Record:
         """The model's inputs for one exchange, with labels on the answer alone."""
         question: list[dict[str, Any]] = [{"type": "text", "text": self.prompt}]
         if self.image:
-            question.insert(0, {"type": "image", "image": ImageOps.exif_transpose(Image.open(self.image)).convert("RGB")})
+            question.insert(
+                0, {"type": "image", "image": ImageOps.exif_transpose(Image.open(self.image)).convert("RGB")}
+            )
         chat = [
             {"role": "user", "content": question},
             {"role": "assistant", "content": [{"type": "text", "text": self.text}]},

@@ -36,7 +36,8 @@ void AdviseHugePages(bool on) {
   static auto* const advising = new AdvisingAllocator;
   c10::Allocator* const plain = c10::GetDefaultCPUAllocator();
   // Someone else's allocator stays.
-  if (c10::GetCPUAllocator() == (on ? plain : advising)) c10::SetCPUAllocator(on ? advising : plain);
+  if (c10::GetCPUAllocator() != (on ? plain : advising)) return;
+  c10::SetCPUAllocator(on ? advising : plain);
 }
 
 }  // namespace freestep

@@ -26,7 +26,8 @@ class InterruptibleScheduler : public ThreadScheduler {
 
 }  // namespace
 
-Runtime::Runtime(int rank, int world, const PeerGroup::AllGather& all_gather, double timeout_seconds)
+Runtime::Runtime(int rank, int world, const PeerGroup::AllGather& all_gather,
+                 double timeout_seconds)
     : scheduler_(std::make_unique<InterruptibleScheduler>(world * at::get_num_threads())),
       device_(std::make_unique<HostDevice>(*scheduler_)) {
   auto group = PeerGroup::Join(rank, all_gather, *scheduler_, Seconds(timeout_seconds));

@@ -89,9 +89,8 @@ py::object PackSavedTensor(py::handle next, py::handle tensor) {
   // No weight reaches `next`, whatever its state: recomputation has to save what forward saved.
   if (const Lease* lease = FindLease(value)) {
     const std::shared_ptr<ShardedModel> model = lease->model.lock();
-    if (!model || !model->IsCurrent(*lease) || value.is_conj() || value.is_neg())
-      return Keep(value);
-    return Save(value, Token{model, lease->unit, View::Of(value)});
+    const bool plain = model && model->IsCurrent(*lease) && !value.is_conj() && !value.is_neg();
+    return plain ? Save(value, Token{model, lease->unit, View::Of(value)}) : Keep(value);
   }
   // An autograd.Function can save a parameter that is empty.
   if (const auto found = ShardedModel::Find(value)) {

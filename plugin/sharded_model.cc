@@ -127,7 +127,7 @@ void ShardedModel::Enter(int site) {
 }
 
 void ShardedModel::Exit(int site) {
-  const auto call = std::find_if(calls_.rbegin(), calls_.rend(), [site](const Call& call) {
+  const auto call = std::ranges::find_if(calls_.rbegin(), calls_.rend(), [site](const Call& call) {
     return call.site == site && call.thread == std::this_thread::get_id();
   });
   if (call != calls_.rend()) EndCall(calls_.rend() - call - 1);
@@ -271,7 +271,7 @@ void ShardedModel::CheckShards() const {
 }
 
 Weights& ShardedModel::weights() {
-  TORCH_CHECK(weights_, "freestep: this engine has been destroyed");
+  TORCH_CHECK(weights_, "freestep: this engine was destroyed, or a later one took over its model");
   return *weights_;
 }
 

@@ -74,8 +74,12 @@ ShardedParameter::ShardedParameter(py::object object, py::object empty_class,
 }
 
 ShardedParameter::~ShardedParameter() {
-  empty_.Assign(tensor_, no_storage_);
-  if (py::type::handle_of(object_).is(empty_class_)) SetClass(object_, bound_class_);
+  try {
+    Unbind();
+    SetClass(object_, bound_class_);
+  } catch (const std::exception& error) {
+    TORCH_WARN("freestep: a parameter could not be restored: ", error.what());
+  }
 }
 
 View ShardedParameter::FullView(int64_t offset) const {

@@ -129,7 +129,7 @@ BlockId Coordinator::ChooseVictim() const {
   const auto oldest = std::ranges::find_if(recency_, evictable);
   if (oldest == recency_.end()) return kNone;
   if (pass_ != Pass::kInference || blocks_[*oldest].touched_in_pass < passes_ - 1) return *oldest;
-  return *std::find_if(recency_.rbegin(), recency_.rend(), evictable);
+  return *std::ranges::find_if(recency_.rbegin(), recency_.rend(), evictable);
 }
 
 bool Coordinator::Evictable(BlockId block) const {

@@ -50,7 +50,7 @@ Weights::~Weights() {
   }
   device_.compute().Record()->Finish();
   units_.clear();
-  device_.Trim();
+  device_.Trim(0);
 }
 
 Buffer Weights::shard(ParamId param) const {
@@ -82,7 +82,7 @@ void Weights::EvictIdle() {
     if (coordinator_.in_use(layout_->units[unit].block)) continue;
     Apply(coordinator_.Drop(unit));
   }
-  device_.Trim();
+  device_.Trim(0);
 }
 
 void Weights::Quiesce(std::span<const ParamId> params, const std::string& reason) {
@@ -93,6 +93,8 @@ void Weights::Quiesce(std::span<const ParamId> params, const std::string& reason
   }
   transport_.Fence({absl::StrCat(reason, " of ", name_), digest});
   ++open_writes_;
+  // An optimizer step is about to need the room.
+  device_.Trim(Device::kSlackBytes);
 }
 
 void Weights::Publish(const std::string& reason) {

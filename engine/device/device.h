@@ -69,6 +69,9 @@ using Buffer = std::shared_ptr<std::byte>;
 
 class Device {
  public:
+  // Idle memory that is not worth the cost of giving back.
+  static constexpr int64_t kSlackBytes = int64_t{32} << 20;
+
   virtual ~Device() = default;
 
   // The stream that the model computes on.
@@ -78,8 +81,8 @@ class Device {
   // Allocation and release are ordered on compute(): another stream waits for compute() before it
   // first touches a buffer, and compute() waits for that stream before the buffer is released.
   virtual Buffer Allocate(int64_t bytes) = 0;
-  // Gives memory that is kept for reuse back to the system.
-  virtual void Trim() = 0;
+  // Gives memory that is kept for reuse back to the system, all but `keep_bytes`.
+  virtual void Trim(int64_t keep_bytes) = 0;
 };
 
 }  // namespace freestep

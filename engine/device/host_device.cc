@@ -10,13 +10,6 @@
 #include "engine/error.h"
 
 namespace freestep {
-namespace {
-
-// The pool never holds more than this beyond the most that was ever in use at once.
-constexpr int64_t kSlackBytes = int64_t{32} << 20;
-
-}  // namespace
-
 class HostDevice::Pool {
  public:
   ~Pool() { ShrinkTo(0); }
@@ -63,15 +56,16 @@ Buffer HostDevice::Allocate(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
   std::byte* data = pool_->Take(bytes);
   if (data == nullptr) {
-    pool_->ShrinkTo(kSlackBytes);
+    // So the pool never holds much beyond the most that was ever in use at once.
+    Trim(kSlackBytes);
     void* fresh = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (fresh == MAP_FAILED) throw Error("cannot allocate ", bytes, " bytes: ", SystemMessage());
     madvise(fresh, bytes, MADV_HUGEPAGE);
     data = static_cast<std::byte*>(fresh);
   }
-  return Buffer(data, [pool = pool_, bytes](std::byte* released) { pool->Give(released, bytes); });
+  return {data, [pool = pool_, bytes](std::byte* released) { pool->Give(released, bytes); }};
 }
 
-void HostDevice::Trim() { pool_->ShrinkTo(0); }
+void HostDevice::Trim(int64_t keep_bytes) { pool_->ShrinkTo(keep_bytes); }
 
 }  // namespace freestep

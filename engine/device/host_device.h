@@ -19,7 +19,7 @@ class HostDevice : public Device {
   Stream& compute() override { return compute_; }
   std::unique_ptr<Stream> NewStream() override;
   Buffer Allocate(int64_t bytes) override;
-  void Trim() override;
+  void Trim(int64_t keep_bytes) override;
 
  private:
   class Pool;

@@ -61,8 +61,6 @@ void ThreadScheduler::Wake(std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-Seconds ThreadScheduler::Elapsed() {
-  return std::chrono::steady_clock::now().time_since_epoch();
-}
+Seconds ThreadScheduler::Elapsed() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
 }  // namespace freestep

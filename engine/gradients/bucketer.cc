@@ -24,9 +24,9 @@ bool Bucketer::Count(ParamId param) {
   if (unit_done) counter = {0, counter.call + 1};
 
   open_numel_ += layout_.model.params[param].numel;
-  if (open_numel_ < limit_ && !(unit_done && open_numel_ >= kWorthSending)) return false;
-  open_numel_ = 0;
-  return true;
+  const bool send = open_numel_ >= limit_ || (unit_done && open_numel_ >= kWorthSending);
+  if (send) open_numel_ = 0;
+  return send;
 }
 
 void Bucketer::EndBackward() {

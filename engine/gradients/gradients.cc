@@ -36,7 +36,7 @@ Gradients::Gradients(std::shared_ptr<const Layout> layout, SumPlan plan, int64_t
 Gradients::~Gradients() {
   for (const Bucket& bucket : pending_) bucket.added->Finish();
   partition_ = nullptr;
-  device_.Trim();
+  device_.Trim(0);
 }
 
 void Gradients::Add(Gradient gradient) {

@@ -23,7 +23,7 @@ struct PeerGroup::Page {
   // By the parity of the fence: no rank gets two fences ahead of one that is still reading.
   std::array<Arrival, 2> arrivals;
   // The holder's rank plus one, or zero.
-  alignas(64) std::atomic<uint32_t> lock = 0;
+  std::atomic<uint32_t> lock = 0;
 };
 
 namespace {
@@ -89,8 +89,7 @@ void PeerGroup::WithLock(int owner, absl::FunctionRef<void()> work) {
                   " exited while adding gradients. The cause is in its own output.");
     }
     if (scheduler_.Elapsed() > deadline) {
-      throw Error("rank ", holder, " has been adding one bucket for ",
-                  timeout_.count(), " s");
+      throw Error("rank ", holder, " has been adding one bucket for ", timeout_.count(), " s");
     }
   }
   const absl::Cleanup unlock = [&] {
@@ -137,8 +136,8 @@ void PeerGroup::AwaitArrivals(const Purpose& purpose) {
       }
       if (!missing.empty() && scheduler_.Elapsed() > deadline) {
         throw Error(
-            "rank ", rank_, " waited ", timeout_.count(), " s at ", purpose.text,
-            " for rank ", absl::StrJoin(missing, ", "),
+            "rank ", rank_, " waited ", timeout_.count(), " s at ", purpose.text, " for rank ",
+            absl::StrJoin(missing, ", "),
             ". Look for a collective call that only some ranks make; if they are merely slow, "
             "raise the timeout of the process group.");
       }

@@ -40,7 +40,8 @@ struct Purpose {
 
 // Calls marked "collective" are made by all ranks in one order, from one thread at a time. The
 // others are this rank's own business. Regions and buffers outlive the transfers that use them.
-// No wait is endless, and after an error in a collective call every later one fails too.
+// Failures throw Error. No wait is endless, and after one in a collective call every later one
+// fails too.
 class Transport {
  public:
   virtual ~Transport() = default;

@@ -6,6 +6,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
+from freestep import gloo_exit
 from freestep.native import native
 
 # By default process group, since a process may destroy it and join another job.
@@ -16,6 +17,7 @@ def join() -> tuple[native.Runtime, str]:
     """Collective. The runtime, and the name by which its errors refer to the engine that is being made."""
     group = dist.distributed_c10d._get_default_group()
     if group not in _joined:
+        gloo_exit.install()
         timeout = group._get_backend(torch.device("cpu")).options._timeout
         joined = native.Runtime(dist.get_rank(), dist.get_world_size(), _all_gather, timeout.total_seconds())
         _joined[group] = joined, itertools.count(1)

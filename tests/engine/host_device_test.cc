@@ -47,7 +47,8 @@ TEST(HostDevice, AFailedTaskStopsTheQueueAndReachesEveryWaiter) {
   queue->Submit([] { throw Error("broken"); });
   queue->Submit([] { FAIL(); });
   for (int waiter = 0; waiter < 2; ++waiter) {
-    EXPECT_THAT([&] { WorkQueue::Record(queue)->Wait(); }, ThrowsMessage<Error>(HasSubstr("broken")));
+    EXPECT_THAT([&] { WorkQueue::Record(queue)->Wait(); },
+                ThrowsMessage<Error>(HasSubstr("broken")));
   }
 }
 
@@ -60,7 +61,7 @@ TEST(HostDevice, ReusesABufferOnlyOnceItsLastCopyIsGone) {
   EXPECT_NE(other, buffer);
   buffer = nullptr;
   EXPECT_EQ(*device.Allocate(5000), std::byte{7});
-  device.Trim();
+  device.Trim(0);
   EXPECT_EQ(*device.Allocate(5000), std::byte{0});
 }
 

@@ -13,7 +13,8 @@
 namespace freestep {
 
 // Calls `body` for each rank on a thread of its own, with the means to join the others once.
-inline void OnEachRank(int world, const std::function<void(int, const PeerGroup::AllGather&)>& body) {
+inline void OnEachRank(int world,
+                       const std::function<void(int, const PeerGroup::AllGather&)>& body) {
   std::vector<std::string> messages(world);
   std::latch posted(world);
   std::vector<std::jthread> ranks;

@@ -129,14 +129,16 @@ TEST(PeerGroup, WaitsForALiveRankEndAtTheTimeout) {
 
 TEST(PeerGroup, RanksOnAnotherHostAreRefused) {
   ThreadScheduler scheduler(0);
-  const auto all_gather = [](const std::string& own) { return std::vector{own, own + "elsewhere"}; };
+  const auto all_gather = [](const std::string& own) {
+    return std::vector{own, own + "elsewhere"};
+  };
   EXPECT_THAT([&] { PeerGroup::Join(0, all_gather, scheduler, kPatient); },
               ThrowsMessage<Error>(HasSubstr("different hosts")));
 }
 
 TEST(SharedMemory, HasNoNameAndBelongsToItsUserAlone) {
   const auto memory = SharedMemory::Create(100);
-  struct stat file {};
+  struct stat file{};
   ASSERT_EQ(fstat(static_cast<int>(memory->handle().descriptor), &file), 0);
   EXPECT_EQ(file.st_nlink, 0);
   EXPECT_EQ(file.st_mode & (S_IRWXG | S_IRWXO), 0);

@@ -143,7 +143,8 @@ class Trainer {
     if (random_.OneIn(10)) weights_->EvictIdle();
   }
 
-  // Mostly in order, so that there is something to predict, with layers skipped, repeated and nested.
+  // Mostly in order, so that there is something to predict, with layers skipped, repeated and
+  // nested.
   std::vector<BlockId> Forward(Pass pass) {
     weights_->BeginPass(pass);
     std::vector<BlockId> route;
@@ -204,7 +205,8 @@ class Trainer {
     simulator_.Yield(rank_);
     const int64_t count = job_.shard_numel(param);
     device_.Compute([=, shard = weights_->shard(param), first = rank_ * count, v = Version(param)] {
-      for (int64_t at = 0; at < count; ++at) Floats(shard.get())[at] = WeightValue(param, first + at, v);
+      float* values = Floats(shard.get());
+      for (int64_t at = 0; at < count; ++at) values[at] = WeightValue(param, first + at, v);
     });
   }
 

@@ -84,7 +84,7 @@ class SimulatedRank : public Scheduler, public Device {
   Stream& compute() override { return compute_; }
   std::unique_ptr<Stream> NewStream() override;
   Buffer Allocate(int64_t bytes) override;
-  void Trim() override {}
+  void Trim(int64_t /*keep_bytes*/) override {}
 
   // The model's own work.
   void Compute(WorkQueue::Task kernel) { compute_queue_->Submit(std::move(kernel)); }

@@ -9,6 +9,7 @@ from toys import ROUTED, inputs
 from training import assert_like_plain, assert_same_update, config, seeded, start, take_steps, train_plainly, weights
 
 CACHED = {"stage3_max_live_parameters": 10**9, "stage3_param_persistence_threshold": 7, "sub_group_size": 60}
+IN_TURN = {"pipeline_loading_checkpoint": True}
 
 
 def every_layer(forward, model, key):
@@ -40,6 +41,19 @@ def _second_half(stage, enabled, folder):
 def test_a_job_resumes_where_it_stopped(stage, saved_by_freestep, loaded_by_freestep, tmp_path):
     ranks.run(2, _first_half, stage, saved_by_freestep, tmp_path)
     assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, loaded_by_freestep, tmp_path))
+
+
+def _loaded_in_turn(folder):
+    engine = start(seeded(ROUTED.build), config(3, IN_TURN))
+    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
+    engine.save_checkpoint(folder)
+    take_steps(ROUTED, engine, range(1))
+    engine.load_checkpoint(folder)
+    return weights(engine.module), losses
+
+
+def test_ranks_may_load_one_after_another(tmp_path):
+    assert_like_plain(ROUTED, ranks.run(2, _loaded_in_turn, tmp_path))
 
 
 def _export(folder):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def _stuck_elsewhere(interrupt, fifo):
         return fifo.read_text()
     try:
         if interrupt:
-            # Only the wait at the fence lets go of the GIL for long, but any moment would do.
+            # The step cannot end without the signal, whenever that comes.
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         take_steps(ROUTED, engine, range(1))
     finally:
@@ -107,3 +109,22 @@ def test_a_killed_job_leaves_no_shared_memory():
     before = set(Path("/dev/shm").iterdir())
     assert [outcome.error for outcome in ranks.outcomes(2, _all_killed)] == ["exit code -9"] * 2
     assert set(Path("/dev/shm").iterdir()) <= before
+
+
+def test_exit_waits_for_a_gloo_worker_that_is_still_running():
+    job = """
+import hashlib, os, pathlib, threading
+from freestep import gloo_exit
+
+def worker():
+    pathlib.Path("/proc/thread-self/comm").write_text("pt_gloo_runloop")
+    named.set()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 300_000)  # lets go of the GIL, and then needs it again
+    os.write(1, b"released")
+
+gloo_exit.install()
+named = threading.Event()
+threading.Thread(target=worker, daemon=True).start()
+named.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", job]) == b"released"

@@ -148,7 +148,9 @@ def _in_low_precision(stage, top, overflow):
     losses = take_steps(ROUTED, engine, range(ROUTED.steps))
     assert engine.skipped_steps == overflow
     masters = {name: utils.safe_get_full_fp32_param(param) for name, param in engine.module.named_parameters()}
-    return {name: value if masters[name] is None else masters[name] for name, value in weights(engine.module).items()}, losses
+    return {
+        name: value if masters[name] is None else masters[name] for name, value in weights(engine.module).items()
+    }, losses
 
 
 def rounded(dtype):

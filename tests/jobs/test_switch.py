@@ -95,6 +95,8 @@ def _refusals():
     for name, ds_config in REFUSED.items():
         with pytest.raises(ConfigError, match=f"not supported yet: .*{name}"):
             start(model, ds_config)
+    with pytest.raises(ConfigError, match="not supported yet: the Muon optimizer"):
+        start(model, config(2), lambda params: torch.optim.SGD([{"params": params, "use_muon": True}]))
     assert not freestep.is_active()
     torch.testing.assert_close(model.state_dict(), seeded(Routed).state_dict())
     engine = start(model, config(3, {"offload_optimizer": {"device": "none"}}))

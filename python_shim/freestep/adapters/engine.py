@@ -30,7 +30,7 @@ def take_over(engine: Any, config: Any, arguments: dict[str, Any]) -> None:
     if config.zero_optimization_stage == 0 and arguments.get("optimizer") is None and config.optimizer_name is None:
         return
     support.check(config, arguments)
-    engine.__class__ = _engine_class(type(engine))
+    engine.__class__ = _engine_class(engine.__class__)
 
 
 @functools.cache
@@ -52,6 +52,7 @@ class Engine(stock.DeepSpeedEngine):
     _in_forward_hook = False
 
     def _configure_zero_optimizer(self, optimizer: Any) -> Any:
+        support.check_built(self, optimizer)
         peers, name = runtime.join()
         comm.unlink_all_reduce_buffer()
         stage2 = functools.partial(Stage2Optimizer, peers, name, self.module)
@@ -133,8 +134,10 @@ class Engine(stock.DeepSpeedEngine):
     def _loading(self) -> contextlib.AbstractContextManager[None]:
         if not self.zero_optimization_partition_weights():
             return contextlib.nullcontext()
-        weights: ParameterOffload = getattr(self.optimizer, "parameter_offload", self.optimizer)
-        return weights.loading()
+        if isinstance(self.optimizer, ParameterOffload):
+            return self.optimizer.loading()
+        optimizer: Stage3Optimizer = self.optimizer
+        return optimizer.parameter_offload.loading()
 
     def coalesce_grad_reduction(self) -> NoReturn:
         raise NotImplementedError("freestep: coalesce_grad_reduction is not supported yet")

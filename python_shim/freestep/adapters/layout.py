@@ -40,7 +40,9 @@ class Layout:
             )
             for param in self.params
         ]
-        self.native = native.Layout(params_info, list(map(native.ModuleInfo, map(_kind, modules), parents, owned)), budget)
+        self.native = native.Layout(
+            params_info, list(map(native.ModuleInfo, map(_kind, modules), parents, owned)), budget
+        )
         self.sites = [modules[index] for index in self.native.site_modules]
 
     def indices(self, params: Iterable[Any]) -> list[int]:

@@ -13,7 +13,8 @@ def _norm(flat: torch.Tensor) -> torch.Tensor:
     row = 1024
     whole = flat.numel() // row * row
     rows = torch.linalg.vector_norm(flat[:whole].view(-1, row), dim=1)
-    return torch.linalg.vector_norm(torch.cat([rows, flat[whole:]]).double())
+    norm: torch.Tensor = torch.linalg.vector_norm(torch.cat([rows, flat[whole:]]).double())
+    return norm
 
 
 class Optimizer(ZeROOptimizer):
@@ -34,6 +35,6 @@ class Optimizer(ZeROOptimizer):
 
     def get_grad_norm_direct(self, gradients: list[torch.Tensor], params: list[Any], **options: Any) -> Any:
         """In a step, `gradients` is one flat tensor."""
-        if len(gradients) == 1 and not options.keys() & {"norm_type"}:
+        if len(gradients) == 1 and "norm_type" not in options:
             gradients = [_norm(gradients[0].view(-1))]
         return super().get_grad_norm_direct(gradients, params, **options)

@@ -27,6 +27,7 @@ class ParameterOffload(DeepSpeedZeRoOffload):
 
     def __init__(self, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> None:
         self._runtime, self._name = runtime, name
+        self._loading = False
         self._stock_attributes: list[dict[str, Any]] = []
         super().__init__(*args, **kwargs)
         # With none listed, stock gathers none after a step or a checkpoint.
@@ -77,12 +78,16 @@ class ParameterOffload(DeepSpeedZeRoOffload):
             self._stock_attributes.append(
                 {name: param.__dict__.pop(name) for name in ("ds_status", "item", "all_gather_coalesced")}
             )
-            param.__dict__.update(ds_status=ZeroParamStatus.AVAILABLE, all_gather_coalesced=zero_init.all_gather_coalesced)
-            empty = empty_class(type(param), ds_status=ZeroParamStatus.NOT_AVAILABLE)
+            param.__dict__.update(
+                ds_status=ZeroParamStatus.AVAILABLE, all_gather_coalesced=zero_init.all_gather_coalesced
+            )
+            empty = empty_class(param.__class__, ds_status=ZeroParamStatus.NOT_AVAILABLE)
             sources.append(native.Source(param, empty, param.ds_shape, param.ds_tensor))
         budget = native.Budget(self._max_available_parameters_in_numel, self._prefetch_bucket_sz)
         runs = [self.layout.indices(run) for run in contiguous]
-        self.sharded = native.ShardedModel(self._runtime, self.layout.native, sources, runs, budget, gradients, self._name)
+        self.sharded = native.ShardedModel(
+            self._runtime, self.layout.native, sources, runs, budget, gradients, self._name
+        )
         _OPEN[self.sharded] = self
         self._register_deepspeed_module(self.module)
 
@@ -116,8 +121,18 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         self.sharded.publish(reason)
         self.sharded.bind_persistent()
 
-    def loading(self) -> contextlib.AbstractContextManager[None]:
-        return self.writing(self.layout.params, "a checkpoint load")
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Only the outermost of DeepSpeed's nested loads is collective: ranks may take the inner ones in turn."""
+        if self._loading:
+            yield
+            return
+        self._loading = True
+        try:
+            with self.writing(self.layout.params, "a checkpoint load"):
+                yield
+        finally:
+            self._loading = False
 
     def partition_all_parameters(self) -> None:
         self.sharded.partition_all()

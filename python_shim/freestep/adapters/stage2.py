@@ -24,7 +24,7 @@ class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
         for group, params in enumerate(self.round_robin_bit16_groups):
             for param, offset in zip(params, self.round_robin_bit16_offsets[group], strict=True):
                 # Weakly, or a model would keep its optimizer alive after `destroy`.
-                at = weakref.proxy(self), param, group, offset
+                at: tuple[Any, ...] = weakref.proxy(self), param, group, offset
                 param.get_full_hp_grad = functools.partial(Stage2Optimizer._get_full_grad, *at)
                 param.set_full_hp_grad = functools.partial(Stage2Optimizer._set_full_grad, *at)
 

@@ -13,7 +13,21 @@ from freestep.config import ConfigError
 
 def check(config: Any, arguments: dict[str, Any]) -> None:
     """Raises if the engine that `deepspeed.initialize` is about to make cannot run on freestep."""
-    if refused := [*_refused_settings(config), *_refused_arguments(arguments)]:
+    _refuse([*_refused_settings(config), *_refused_arguments(arguments)])
+
+
+def check_built(engine: Any, optimizer: Any) -> None:
+    """Raises for what shows only once the engine has its process groups and its optimizer."""
+    refused = []
+    if any(group.get("use_muon") for group in getattr(optimizer, "param_groups", ())):
+        refused.append("the Muon optimizer")
+    if engine.dp_world_size != dist.get_world_size():
+        refused.append("a data-parallel group of only some ranks, which an earlier engine's mpu or mesh has set")
+    _refuse(refused)
+
+
+def _refuse(refused: list[str]) -> None:
+    if refused:
         raise ConfigError(
             f"not supported yet: {'; '.join(refused)}. Remove it, or switch freestep off for this job with FREESTEP=0."
         )
@@ -54,7 +68,7 @@ def _refused_settings(config: Any) -> Iterator[str]:
 
 
 def _refused_arguments(arguments: dict[str, Any]) -> Iterator[str]:
-    model, optimizer = arguments["model"], arguments.get("optimizer")
+    model = arguments["model"]
     if (device := get_accelerator().device_name()) != "cpu":
         yield f"the {device} accelerator (this release runs on the CPU, with DS_ACCELERATOR=cpu)"
     if isinstance(model, PipelineModule):
@@ -65,8 +79,6 @@ def _refused_arguments(arguments: dict[str, Any]) -> Iterator[str]:
         yield "a device mesh (mesh_param, or data_parallel_size with sequence_parallel_size)"
     if any(isinstance(module, MoE) for module in model.modules()):
         yield "expert parallelism (deepspeed.moe.layer.MoE)"
-    if any(group.get("use_muon") for group in getattr(optimizer, "param_groups", ())):
-        yield "the Muon optimizer"
     for name, parameter in model.named_parameters():
         if getattr(parameter, "ds_zero_partition_world_size", dist.get_world_size()) != dist.get_world_size():
             yield f"zero.Init with a data_parallel_group of only some ranks (parameter {name})"
