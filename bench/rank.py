@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from bench.engines import PEERS, make_trainer
 from bench.workloads import WORKLOADS
-from freestep.adapters import comm
 
 WARM_UP_STEPS = 2
 
@@ -42,8 +41,6 @@ def measure(workload: str, engine: str, width: int, depth: int, steps: int) -> d
     torch.manual_seed(0)
     model: Any = work.build(width, depth).train(work.new_tokens == 0)
     trainer = make_trainer(engine, model, work, width)
-    dist.barrier()
-    comm.unlink_all_reduce_buffer()
 
     def step(number: int) -> float:
         first = (number * dist.get_world_size() + dist.get_rank()) * work.micro_batches

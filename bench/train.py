@@ -20,7 +20,7 @@ from bench.workloads import WORKLOADS
 
 
 def run(ranks: int, **job: Any) -> dict[str, float]:
-    environment = os.environ | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "LOCAL_SIZE": str(ranks)}
+    environment = os.environ | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     with tempfile.NamedTemporaryFile() as result:
         command = [*launcher, f"--nproc-per-node={ranks}", "-m", "bench.rank", json.dumps(job), result.name]

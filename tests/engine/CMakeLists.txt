@@ -7,6 +7,7 @@ add_executable(engine_tests
   host_device_test.cc
   host_kernels_test.cc
   peer_transport_test.cc
+  replica_test.cc
   simulation.cc
   simulation_test.cc
   simulator.cc

@@ -3,13 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
-#include <span>
 
 #include "engine/coordinator/weights.h"
 #include "engine/gradients/gradients.h"
-#include "engine/transport/peer_transport.h"
-#include "tests/engine/local_job.h"
 #include "tests/engine/models.h"
 #include "tests/engine/simulator.h"
 
@@ -100,11 +98,9 @@ struct Job {
 
 class Trainer {
  public:
-  Trainer(Job& job, Simulator& simulator, SimulatedRank& device, Transport& transport,
-          uint64_t seed, Coverage& coverage)
+  Trainer(Job& job, SimulatedRank& device, Transport& transport, uint64_t seed, Coverage& coverage)
       : job_(job),
         layout_(*job.layout),
-        simulator_(simulator),
         device_(device),
         rank_(transport.rank()),
         random_(seed),
@@ -188,7 +184,7 @@ class Trainer {
       const std::vector<float> actual(data, data + gradients_->partition_numel());
       EXPECT_EQ(actual, job_.ExpectedPartition(step, rank_)) << "step " << step;
     });
-    simulator_.Yield(rank_);
+    device_.Yield();
     weights_->Quiesce(job_.trainable, "the step");
     ++step_;
     for (const ParamId param : job_.trainable) WriteShard(param);
@@ -202,7 +198,7 @@ class Trainer {
   int Version(ParamId param) const { return layout_.model.params[param].trainable ? step_ : 0; }
 
   void WriteShard(ParamId param) {
-    simulator_.Yield(rank_);
+    device_.Yield();
     const int64_t count = job_.shard_numel(param);
     device_.Compute([=, shard = weights_->shard(param), first = rank_ * count, v = Version(param)] {
       float* values = Floats(shard.get());
@@ -211,7 +207,7 @@ class Trainer {
   }
 
   void Acquire(BlockId block) {
-    simulator_.Yield(rank_);
+    device_.Yield();
     const int64_t before = Resident();
     const bool missing = !weights_->buffer(layout_.blocks[block].units[0]);
     if (!seen_.insert({block, step_}).second && missing) ++coverage_.evicted_and_fetched_again;
@@ -285,7 +281,7 @@ class Trainer {
   }
 
   void AddGradient(ParamId param) {
-    simulator_.Yield(rank_);
+    device_.Yield();
     ++coverage_.gradients;
     const int64_t numel = job_.numel(param);
     const int base = random_.Between(1, 100);
@@ -307,7 +303,6 @@ class Trainer {
 
   Job& job_;
   const Layout& layout_;
-  Simulator& simulator_;
   SimulatedRank& device_;
   int rank_;
   Random random_;
@@ -325,23 +320,8 @@ class Trainer {
 void Simulate(int world, uint64_t seed, Coverage& coverage) {
   Random random(seed);
   Job job(world, random);
-  Simulator simulator(world, seed);
-  OnEachRank(world, [&](int rank, const PeerGroup::AllGather& all_gather) {
-    SCOPED_TRACE(::testing::Message() << "seed " << seed << ", rank " << rank << " of " << world);
-    const auto all_gather_then_start = [&](const std::string& own) {
-      std::vector<std::string> messages = all_gather(own);
-      simulator.Start(rank);
-      return messages;
-    };
-    try {
-      SimulatedRank self(simulator, rank);
-      PeerTransport transport(PeerGroup::Join(rank, all_gather_then_start, self, Seconds(1)), self,
-                              self);
-      Trainer(job, simulator, self, transport, seed * 100 + rank, coverage).Run();
-    } catch (const std::exception& error) {
-      ADD_FAILURE() << error.what();
-    }
-    simulator.Finish(rank);
+  SimulateRanks(world, seed, [&](SimulatedRank& self, Transport& transport) {
+    Trainer(job, self, transport, seed * 100 + transport.rank(), coverage).Run();
   });
 }
 

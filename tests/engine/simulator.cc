@@ -1,7 +1,12 @@
 #include "tests/engine/simulator.h"
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <stdexcept>
+
+#include "engine/transport/peer_transport.h"
+#include "tests/engine/local_job.h"
 
 namespace freestep {
 namespace {
@@ -109,6 +114,28 @@ Buffer SimulatedRank::Allocate(int64_t bytes) {
             Compute([=] { std::fill_n(released, bytes, kPoison); });
             released_.emplace(bytes, released);
           }};
+}
+
+void SimulateRanks(int world, uint64_t seed,
+                   const std::function<void(SimulatedRank&, Transport&)>& body) {
+  Simulator simulator(world, seed);
+  OnEachRank(world, [&](int rank, const PeerGroup::AllGather& all_gather) {
+    SCOPED_TRACE(::testing::Message() << "seed " << seed << ", rank " << rank << " of " << world);
+    const auto all_gather_then_start = [&](const std::string& own) {
+      std::vector<std::string> messages = all_gather(own);
+      simulator.Start(rank);
+      return messages;
+    };
+    try {
+      SimulatedRank self(simulator, rank);
+      PeerTransport transport(PeerGroup::Join(rank, all_gather_then_start, self, Seconds(1)), self,
+                              self);
+      body(self, transport);
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << error.what();
+    }
+    simulator.Finish(rank);
+  });
 }
 
 }  // namespace freestep

@@ -14,6 +14,7 @@
 #include "engine/device/device.h"
 #include "engine/device/host_stream.h"
 #include "engine/device/scheduler.h"
+#include "engine/transport/transport.h"
 
 namespace freestep {
 
@@ -86,6 +87,7 @@ class SimulatedRank : public Scheduler, public Device {
   Buffer Allocate(int64_t bytes) override;
   void Trim(int64_t /*keep_bytes*/) override {}
 
+  void Yield() { simulator_.Yield(rank_); }
   // The model's own work.
   void Compute(WorkQueue::Task kernel) { compute_queue_->Submit(std::move(kernel)); }
 
@@ -97,5 +99,9 @@ class SimulatedRank : public Scheduler, public Device {
   std::shared_ptr<WorkQueue> compute_queue_;
   HostStream compute_;
 };
+
+// Runs `body` on each rank, over the real peer transport. An exception fails the current test.
+void SimulateRanks(int world, uint64_t seed,
+                   const std::function<void(SimulatedRank&, Transport&)>& body);
 
 }  // namespace freestep

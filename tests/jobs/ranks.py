@@ -5,7 +5,6 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 import traceback
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from pathlib import Path
 
 import deepspeed
 import torch.distributed as dist
-
-from freestep.adapters import comm
 
 PATIENCE_SECONDS = 240
 
@@ -31,16 +28,14 @@ class Outcome:
     error: str | None = None  # the traceback, or how the process ended
 
 
-def _rank_main(rank, world, port, timeout, folder, function, args):
+def _rank_main(rank, world, environment, timeout, folder, function, args):
     faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_PORT=str(port))
-    os.environ.update(LOCAL_WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     try:
         store = dist.FileStore(str(folder / "store"), world)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
         deepspeed.init_distributed("gloo", verbose=False)
         dist.barrier()
-        comm.unlink_all_reduce_buffer()
         dist.set_timeout(datetime.timedelta(seconds=timeout))
         outcome = Outcome(value=function(*args))
     except BaseException:
@@ -48,13 +43,12 @@ def _rank_main(rank, world, port, timeout, folder, function, args):
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def outcomes(world, function, *args, timeout=PATIENCE_SECONDS):
+def outcomes(world, function, *args, timeout=PATIENCE_SECONDS, **environment):
     """How each rank ended. No launcher ends the survivors of a failure."""
-    # The port only names DeepSpeed's buffers, and is held so that no other job has it.
-    with tempfile.TemporaryDirectory() as name, socket.create_server(("127.0.0.1", 0)) as reserved:
-        folder, port = Path(name), reserved.getsockname()[1]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         processes = [
-            _PROCESSES.Process(target=_rank_main, args=(rank, world, port, timeout, folder, function, args))
+            _PROCESSES.Process(target=_rank_main, args=(rank, world, environment, timeout, folder, function, args))
             for rank in range(world)
         ]
         try:

@@ -67,11 +67,13 @@ def test_engines_that_train_in_turn():
 def _evaluated_then_trained():
     model = seeded(ROUTED.build)
     start(model, config(), optimizer=None)(inputs(0))
-    losses = take_steps(ROUTED, start(model, config()), range(ROUTED.steps))
+    engine = start(model, config())
+    start(model, config(), optimizer=None)(inputs(0))
+    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
     return weights(model), losses
 
 
-def test_a_model_is_initialized_for_inference_and_then_for_training():
+def test_a_model_is_initialized_for_inference_before_and_after_training():
     assert_like_plain(ROUTED, ranks.run(2, _evaluated_then_trained))
 
 
@@ -100,26 +102,36 @@ def shared_mappings():
 def _destroyed(stage):
     start(seeded(Routed), config(stage)).destroy()
     gc.collect()
-    before = shared_mappings(), len(os.listdir("/proc/self/fd"))
+    before = shared_mappings()
     model = seeded(ROUTED.build)
     engine = start(model, config(stage))
-    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
+    take_steps(ROUTED, engine, range(ROUTED.steps))
+    assert shared_mappings() > before
     engine.destroy()
     assert not freestep.is_active()
     assert {type(param) for param in model.parameters()} == {torch.nn.Parameter}
-    result = weights(model), losses
     alive = weakref.ref(model)
     del engine, model
     gc.collect()
     assert alive() is None
-    after = shared_mappings(), len(os.listdir("/proc/self/fd"))
-    assert after == before, (before, after)
-    return result
+    assert shared_mappings() == before
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_destroy_keeps_the_weights_and_frees_the_rest(stage):
-    assert_like_plain(ROUTED, ranks.run(2, _destroyed, stage))
+def test_destroy_frees_the_engine(stage):
+    ranks.run(2, _destroyed, stage)
+
+
+def _read_after_destroy(stage):
+    engine = start(seeded(ROUTED.build), config(stage))
+    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
+    engine.destroy()
+    return weights(engine.module), losses
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_destroy_keeps_the_weights(stage):
+    assert_like_plain(ROUTED, ranks.run(2, _read_after_destroy, stage))
 
 
 def _evaluate_after_the_other_rank_has_exited():

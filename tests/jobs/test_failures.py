@@ -99,7 +99,9 @@ def test_a_shard_that_left_shared_memory_is_an_error():
     assert "the shard (ds_tensor) of layers.1.gain was moved" in outcome.error
 
 
-def _all_killed():
+def _all_killed(before):
+    # With LOCAL_SIZE, which its own launcher sets, DeepSpeed makes files here.
+    assert set(Path("/dev/shm").iterdir()) - before
     take_steps(ROUTED, start(seeded(Routed), config()), range(1))
     dist.barrier()
     killed()
@@ -107,7 +109,8 @@ def _all_killed():
 
 def test_a_killed_job_leaves_no_shared_memory():
     before = set(Path("/dev/shm").iterdir())
-    assert [outcome.error for outcome in ranks.outcomes(2, _all_killed)] == ["exit code -9"] * 2
+    ended = ranks.outcomes(2, _all_killed, before, LOCAL_SIZE="2", MASTER_PORT=str(os.getpid()))
+    assert [outcome.error for outcome in ended] == ["exit code -9"] * 2
     assert set(Path("/dev/shm").iterdir()) <= before
 
 

@@ -75,7 +75,10 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
         """As under stock ZeRO-3, this drops what has been accumulated since the last step."""
         if not self._stepping:
             self.gradients.discard()
-        super().zero_grad(set_to_none)
+
+    def unscale_and_clip_grads(self, sub_group_id: int, total_norm: torch.Tensor) -> None:
+        if self.clip_grad > 0 or self.loss_scale != 1:
+            super().unscale_and_clip_grads(sub_group_id, total_norm)
 
     def checkpoint_event_epilogue(self) -> None:
         self.parameter_offload.sharded.bind_persistent()
