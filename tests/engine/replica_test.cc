@@ -16,7 +16,7 @@ TEST(Replica, EveryRankGetsEveryRangeOfEveryStep) {
     SimulateRanks(world, seed, [&](SimulatedRank& self, Transport& transport) {
       Replica replica(kRange, "a", transport);
       std::byte* flat = replica.buffer().get();
-      for (int step = 0; step < 3; ++step) {
+      for (int64_t step = 0; step < 3; ++step) {
         const auto value = [step](int64_t rank) {
           return static_cast<std::byte>(10 * step + rank);
         };
