@@ -46,7 +46,7 @@ class Saved {
   }
 
  private:
-  uint32_t version() const { return version_.enabled() ? version_.current_version() : 0; }
+  uint32_t version() const { return VersionOf(version_); }
 
   std::variant<at::Tensor, Token> content_;
   c10::VariableVersion version_;

@@ -176,6 +176,7 @@ bool ShardedModel::IsCurrent(const Lease& lease) const {
 
 void ShardedModel::Gather(const std::vector<ParamId>& params) {
   const c10::InferenceMode normal_tensors(false);
+  ReleaseLingering();
   for (const ParamId param : params) {
     if (gathered_.at(param)) continue;
     const ParamInfo& info = layout_->model.params[param];
@@ -206,6 +207,7 @@ void ShardedModel::Partition(const std::vector<ParamId>& params, bool write) {
 }
 
 void ShardedModel::PartitionAll() {
+  ReleaseLingering();
   // A KeyboardInterrupt skips a module's forward hooks, and so leaves calls open.
   while (!calls_.empty()) EndCall(calls_.size() - 1);
   for (const BlockId block : std::exchange(persistent_, {})) weights().Release(block);
@@ -227,6 +229,7 @@ void ShardedModel::EvictAll() {
 void ShardedModel::Quiesce(const std::vector<ParamId>& params, const std::string& reason,
                            bool stale_graphs) {
   Weights& weights = this->weights();
+  ReleaseLingering();
   std::vector<bool> written(layout_->units.size());
   for (const ParamId param : params) {
     const at::Tensor& tensor = params_.at(param).tensor();
@@ -338,10 +341,10 @@ void ShardedModel::Release(BlockId block) {
   for (const UnitId unit : layout_->blocks[block].units) {
     for (const ParamId param : layout_->units[unit].params) {
       if (gathered_[param]) continue;
-      if (!params_[param].Referenced()) {
+      if (params_[param].Referenced()) {
+        lingering_[param] = params_[param].version();
+      } else {
         params_[param].Unbind();
-      } else if (std::ranges::count(lingering_, param) == 0) {
-        lingering_.push_back(param);
       }
     }
   }
@@ -364,12 +367,25 @@ void ShardedModel::BindBlocksInUse() {
 }
 
 void ShardedModel::ReleaseLingering() {
-  std::erase_if(lingering_, [this](ParamId param) {
-    if (gathered_[param] || weights().coordinator().in_use(layout_->BlockOf(param))) return true;
-    if (params_[param].Referenced()) return false;
-    params_[param].Unbind();
+  std::optional<ParamId> written;
+  std::erase_if(lingering_, [&](const auto& entry) {
+    const auto& [param, version] = entry;
+    ShardedParameter& parameter = params_[param];
+    const bool in_use = weights().coordinator().in_use(layout_->BlockOf(param));
+    if (in_use || gathered_[param] || !parameter.bound()) return true;
+    if (parameter.version() != version) {
+      written = param;
+    } else if (parameter.Referenced()) {
+      return false;
+    }
+    parameter.Unbind();
     return true;
   });
+  if (!written) return;
+  weights_->EvictIdle();
+  TORCH_CHECK(false, "freestep: ", layout_->model.params[*written].name,
+              " was changed through a view, which changes only a copy on this rank. Change it "
+              "inside deepspeed.zero.GatheredParameters(..., modifier_rank=0).");
 }
 
 void ShardedModel::ReleaseLeftovers() {

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -123,7 +124,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   std::vector<Call> calls_;          // innermost last
   std::vector<BlockId> persistent_;  // held, while they are bound
   std::vector<Buffer> lent_;
-  std::vector<ParamId> lingering_;  // still bound after their block's use, because referenced
+  // Still bound after their block's use, because referenced, and the version that they had then.
+  std::map<ParamId, uint32_t> lingering_;
   bool persistent_bound_ = false;
 };
 

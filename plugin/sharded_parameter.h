@@ -34,6 +34,9 @@ class ShardedParameter {
   void Unbind();
   bool bound() const { return bound_; }
 
+  // Goes up with each in-place change, also through a view.
+  uint32_t version() const { return VersionOf(tensor_.unsafeGetTensorImpl()->version_counter()); }
+
   // True while C++ code, such as an autograd graph, can reach the parameter past its class.
   bool Referenced() const;
 

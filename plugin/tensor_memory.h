@@ -45,6 +45,11 @@ struct View {
 // storages.
 at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel);
 
+// Zero for an inference tensor, which counts no changes.
+inline uint32_t VersionOf(const c10::VariableVersion& counter) {
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
 // The memory of `tensor`, which lives as long as the result.
 Buffer BufferOf(const at::Tensor& tensor);
 

@@ -50,23 +50,22 @@ def _name(function: Callable[..., Any]) -> str:
 
 def _intercept(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = _name(function)
-    subject = args[0] if args else kwargs.get("tensor")
-    if isinstance(subject, EmptyParameter):
+    out = kwargs.get("out")
+    subject = out if out is not None else args[0] if args else kwargs.get("tensor")
+    subjects = subject if isinstance(subject, list | tuple) else [subject]
+    if any(isinstance(each, EmptyParameter) for each in subjects):
         # A write to a fetched copy would last only until its eviction, and on this rank alone.
-        in_place = name.endswith("_") and not name.endswith("__")
-        if name in _IDENTITY or ((in_place or name in _EMPTY_AT_REST) and not _computing()):
+        writes = out is not None or (name.endswith("_") and not name.endswith("__"))
+        if name in _IDENTITY or ((writes or name in _EMPTY_AT_REST) and not _computing()):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         if name in _GEOMETRY and args:
-            return function(torch.empty(subject.ds_shape, dtype=subject.dtype, device="meta"), *args[1:], **kwargs)
+            return function(torch.empty(args[0].ds_shape, dtype=args[0].dtype, device="meta"), *args[1:], **kwargs)
     return native.call_with_weights(function, args, kwargs, name in _POINTERS)
 
 
 class EmptyParameter:
     __slots__ = ()
-
-    ds_shape: torch.Size
-    dtype: torch.dtype
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(parameter)(...)`, as in a deep copy, makes an ordinary parameter."""

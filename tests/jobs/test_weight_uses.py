@@ -198,6 +198,8 @@ def _at_rest():
     assert "Parameter" in repr(weight)
     with torch.no_grad():
         weight.zero_()
+        torch._foreach_mul_([weight], 2)
+        torch.add(weight, 1, out=weight)
     model.to("cpu")
     assert torch.equal(weight.clone(), expected)
     assert weight[0, 0].item() == expected[0, 0]
@@ -205,6 +207,20 @@ def _at_rest():
 
 def test_a_parameter_at_rest_looks_empty_even_if_it_is_resident():
     ranks.run(2, _at_rest)
+
+
+def _written_through_a_view():
+    engine = start(seeded(Routed), config(zero={"stage3_max_live_parameters": 10**9}))
+    with torch.no_grad():
+        before = engine(inputs(0))
+        engine.module.layers[2].linear.weight[0].zero_()
+        with pytest.raises(RuntimeError, match=r"layers\.2\.linear\.weight was changed through a view"):
+            engine(inputs(0))
+        assert torch.equal(engine(inputs(0)), before)
+
+
+def test_a_write_that_would_be_lost_is_an_error():
+    ranks.run(2, _written_through_a_view)
 
 
 def _changed_before_backward():
