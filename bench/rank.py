@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from bench.engines import PEERS, make_trainer
 from bench.workloads import WORKLOADS
+from freestep import gloo_exit
 
 WARM_UP_STEPS = 2
 
@@ -64,6 +65,7 @@ def measure(workload: str, engine: str, width: int, depth: int, steps: int) -> d
 
 
 if __name__ == "__main__":
+    gloo_exit.install()
     dist.init_process_group("gloo")
     result = measure(**json.loads(sys.argv[1]))
     if dist.get_rank() == 0:
