@@ -7,3 +7,6 @@
 void absl::base_internal::ThrowStdOutOfRange(const char* what_arg) {
   throw std::out_of_range(what_arg);
 }
+
+// The linker is told to look for this, so it takes this object before it comes to Abseil's.
+extern "C" void freestep_abseil_throw() {}

@@ -18,17 +18,21 @@ find_library(FREESTEP_ABSEIL_ARCHIVE libabsl_strings.a)
 if(FREESTEP_ABSEIL_ARCHIVE)
   get_filename_component(folder ${FREESTEP_ABSEIL_ARCHIVE} DIRECTORY)
   file(GLOB archives ${folder}/libabsl_*.a)
+  find_path(FREESTEP_ABSEIL_HEADERS absl/strings/str_cat.h)
   set(archives -Wl,--start-group ${archives} -Wl,--end-group)
   try_compile(FREESTEP_SYSTEM_ABSEIL ${PROJECT_BINARY_DIR}/abseil_probe
               SOURCES ${CMAKE_CURRENT_LIST_DIR}/abseil_probe.cc ${CMAKE_CURRENT_LIST_DIR}/abseil_throw.cc
-              COMPILE_DEFINITIONS -fPIC
+              COMPILE_DEFINITIONS -fPIC -I${FREESTEP_ABSEIL_HEADERS}
               LINK_OPTIONS -shared -Wl,--exclude-libs,ALL -Wl,--no-undefined
               LINK_LIBRARIES ${archives})
 endif()
 add_library(freestep_abseil INTERFACE)
 if(FREESTEP_SYSTEM_ABSEIL)
-  target_sources(freestep_abseil INTERFACE ${CMAKE_CURRENT_LIST_DIR}/abseil_throw.cc)
-  target_link_libraries(freestep_abseil INTERFACE ${archives})
+  add_library(abseil_throw STATIC ${CMAKE_CURRENT_LIST_DIR}/abseil_throw.cc)
+  target_include_directories(abseil_throw SYSTEM PUBLIC ${FREESTEP_ABSEIL_HEADERS})
+  target_link_options(abseil_throw INTERFACE LINKER:--undefined=freestep_abseil_throw)
+  target_link_libraries(abseil_throw INTERFACE ${archives})
+  target_link_libraries(freestep_abseil INTERFACE abseil_throw)
 else()
   set(ABSL_PROPAGATE_CXX_STD ON)
   freestep_fetch(absl https://github.com/abseil/abseil-cpp.git

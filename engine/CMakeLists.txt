@@ -6,6 +6,7 @@ add_library(freestep_engine STATIC
   coordinator/weights.cc
   device/host_device.cc
   device/host_kernels.cc
+  device/host_memory.cc
   device/host_stream.cc
   device/scheduler.cc
   device/work_queue.cc
@@ -16,9 +17,24 @@ add_library(freestep_engine STATIC
   layout/stripes.cc
   layout/units.cc
   transport/peer_group.cc
+  transport/peer_memory.cc
+  transport/peer_probe.cc
   transport/peer_transport.cc
   transport/shared_memory.cc)
 target_include_directories(freestep_engine PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(freestep_engine
   PUBLIC freestep_abseil Threads::Threads
   PRIVATE hwy::hwy)
+
+if(FREESTEP_WITH_CUDA)
+  # The back end needs CUDA's headers alone. A program adds freestep_kernels, which brings the
+  # runtime, or else the tests' fake of both.
+  add_library(freestep_cuda STATIC device/cuda/cuda_device.cc device/cuda/cuda_stream.cc)
+  target_include_directories(freestep_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(freestep_cuda PUBLIC freestep_engine ${CMAKE_DL_LIBS})
+
+  add_library(freestep_kernels STATIC device/cuda/kernels.cu)
+  target_include_directories(freestep_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+  # The static runtime loads the driver on first use, so a program starts without one.
+  set_target_properties(freestep_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+endif()

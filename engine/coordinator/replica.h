@@ -26,7 +26,7 @@ class Replica {
   Transport& transport_;
   Purpose purpose_;
   std::shared_ptr<Region> region_;
-  std::vector<Segment> table_;
+  std::vector<Extent> ranges_;  // by owner
 };
 
 }  // namespace freestep

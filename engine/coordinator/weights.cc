@@ -9,11 +9,11 @@
 namespace freestep {
 
 std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
-                                         const std::vector<std::vector<ParamId>>& contiguous,
-                                         Budget budget, const std::string& name, Device& device,
+                                         const Options& options, Device& device,
                                          Transport& transport) {
-  std::unique_ptr<Weights> weights(new Weights(std::move(layout), budget, device, transport));
-  weights->name_ = name;
+  std::unique_ptr<Weights> weights(
+      new Weights(std::move(layout), options.budget, device, transport));
+  weights->name_ = options.name;
   const Model& model = weights->layout_->model;
   Stripes& stripes = weights->stripes_;
   const auto append = [&](std::span<const ParamId> run) {
@@ -22,15 +22,27 @@ std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
       stripes.Append(param, model.params[param].numel, model.params[param].element_bytes);
     }
   };
-  for (const std::vector<ParamId>& run : contiguous) append(run);
+  for (const std::vector<ParamId>& run : options.contiguous) append(run);
   for (ParamId param = 0; param < std::ssize(model.params); ++param) {
     if (!stripes.contains(param)) append({&param, 1});
     const Place& place = weights->layout_->places[param];
     stripes.AppendSegments(param, 0, model.params[param].numel, place.offset,
-                           weights->units_[place.unit].table);
+                           weights->units_[place.unit].extent.table);
   }
-  const Purpose purpose{absl::StrCat("the set-up of ", name), Mix(Digest(model), stripes.Digest())};
-  weights->shards_ = transport.Allocate(stripes.bytes(), purpose);
+  ShardSpec spec{.bytes = stripes.bytes(),
+                 .whole_digest = Digest(*weights->layout_),
+                 .offload = options.offload};
+  for (UnitId id = 0; id < std::ssize(weights->units_); ++id) {
+    const Unit& unit = weights->layout_->units[id];
+    Extent& extent = weights->units_[id].extent;
+    extent.label = "freestep: fetch " + unit.name;
+    extent.start = spec.whole_bytes;
+    extent.bytes = unit.bytes;
+    spec.whole_bytes += Aligned(unit.bytes);
+    weights->open_writes_.back().insert(id);
+  }
+  const uint64_t digest = Mix(Digest(model), stripes.Digest());
+  weights->shards_ = transport.AllocateShards(spec, {"the set-up of " + options.name, digest});
   return weights;
 }
 
@@ -48,13 +60,13 @@ Weights::~Weights() {
   for (const UnitState& unit : units_) {
     if (unit.arrival) unit.arrival->Finish();
   }
-  device_.compute().Record()->Finish();
   units_.clear();
   device_.Trim(0);
 }
 
 Buffer Weights::shard(ParamId param) const {
-  return {shards_, shards_->local() + stripes_.offset(param)};
+  std::byte* start = shards_->offloaded() != nullptr ? shards_->offloaded() : shards_->local();
+  return {shards_, start + stripes_.offset(param)};
 }
 
 void Weights::Acquire(BlockId block) {
@@ -72,9 +84,15 @@ void Weights::Acquire(BlockId block) {
 }
 
 void Weights::Gather(ParamId param, std::byte* to) {
-  std::vector<Segment> table;
-  stripes_.AppendSegments(param, 0, layout_->model.params[param].numel, 0, table);
-  device_.compute().WaitFor(transport_.Fetch(*shards_, table, to));
+  const ParamInfo& info = layout_->model.params[param];
+  const Place& place = layout_->places[param];
+  Extent extent{.label = "freestep: gather " + info.name,
+                .start = units_[place.unit].extent.start + place.offset,
+                .bytes = info.numel * info.element_bytes,
+                .table = {}};
+  stripes_.AppendSegments(param, 0, info.numel, 0, extent.table);
+  const std::shared_ptr<Event> arrival = transport_.Fetch(*shards_, extent, to);
+  device_.compute().WaitFor(arrival);
 }
 
 void Weights::EvictIdle() {
@@ -85,25 +103,44 @@ void Weights::EvictIdle() {
   device_.Trim(0);
 }
 
+void Weights::ExposeAll() {
+  for (const UnitState& unit : units_) transport_.Expose(*shards_, unit.extent);
+  device_.compute().Synchronize();
+}
+
 void Weights::Quiesce(std::span<const ParamId> params, const std::string& reason) {
   uint64_t digest = 0;
+  std::set<UnitId> written;
   for (const ParamId param : params) {
     digest = Mix(digest, param);
-    Apply(coordinator_.Drop(layout_->places[param].unit));
+    const UnitId unit = layout_->places[param].unit;
+    written.insert(unit);
+    Apply(coordinator_.Drop(unit));
   }
   transport_.Fence({absl::StrCat(reason, " of ", name_), digest});
-  ++open_writes_;
+  open_writes_.push_back(std::move(written));
   // An optimizer step is about to need the room.
   device_.Trim(Device::kSlackBytes);
 }
 
 void Weights::Publish(const std::string& reason) {
+  ExposeWritten();
   transport_.Fence({absl::StrCat("the end of ", reason, " of ", name_)});
-  EndWrite();
+  Resume();
 }
 
-void Weights::EndWrite() {
-  if (--open_writes_ > 0) return;
+void Weights::AbandonWrite() {
+  ExposeWritten();
+  Resume();
+}
+
+void Weights::ExposeWritten() {
+  for (const UnitId unit : open_writes_.back()) transport_.Expose(*shards_, units_[unit].extent);
+}
+
+void Weights::Resume() {
+  open_writes_.pop_back();
+  if (writing()) return;
   const std::vector<Action> fetches = coordinator_.Restore();
   Apply(fetches);
   for (const Action& fetch : fetches) Await(fetch.unit);
@@ -116,7 +153,7 @@ void Weights::Apply(const std::vector<Action>& actions) {
       UnitState& unit = units_[action.unit];
       if (action.kind == Action::Kind::kFetch) {
         unit.buffer = device_.Allocate(layout_->units[action.unit].bytes);
-        unit.arrival = transport_.Fetch(*shards_, unit.table, unit.buffer.get());
+        unit.arrival = transport_.Fetch(*shards_, unit.extent, unit.buffer.get());
       } else {
         // A prefetch that nobody used may still be writing.
         Await(action.unit);
@@ -130,7 +167,9 @@ void Weights::Apply(const std::vector<Action>& actions) {
 }
 
 void Weights::Await(UnitId unit) {
-  if (auto arrival = std::move(units_[unit].arrival)) device_.compute().WaitFor(std::move(arrival));
+  // Asked for in any case, since the model may have changed streams.
+  Stream& compute = device_.compute();
+  if (auto arrival = std::move(units_[unit].arrival)) compute.WaitFor(std::move(arrival));
 }
 
 }  // namespace freestep

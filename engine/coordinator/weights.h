@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,18 +20,25 @@ namespace freestep {
 // resident. Shards change only between Quiesce and Publish. Not thread-safe.
 class Weights {
  public:
-  // Collective. The shards of each list in `contiguous` lie back to back. The caller fills the
-  // shards as it would after Quiesce. `device` and `transport` outlive the result.
+  struct Options {
+    std::string name;
+    Budget budget;
+    std::vector<std::vector<ParamId>> contiguous;  // the shards of each list lie back to back
+    bool offload = false;                          // the shards are in host memory
+  };
+
+  // Collective. The caller fills the shards as it would after Quiesce. `device` and `transport`
+  // outlive the result.
   static std::unique_ptr<Weights> Create(std::shared_ptr<const Layout> layout,
-                                         const std::vector<std::vector<ParamId>>& contiguous,
-                                         Budget budget, const std::string& name, Device& device,
+                                         const Options& options, Device& device,
                                          Transport& transport);
 
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
   ~Weights();
 
-  // This rank's shard. The memory lives as long as the result.
+  // This rank's shard, at the host's address if it is offloaded. The memory lives as long as the
+  // result.
   Buffer shard(ParamId param) const;
 
   void BeginPass(Pass pass) { coordinator_.BeginPass(pass); }
@@ -49,18 +57,21 @@ class Weights {
 
   // Evicts every unit that is not in use.
   void EvictIdle();
+  // For shards that were changed with no Quiesce, between barriers of the caller's own. Other ranks
+  // see the change after the second barrier.
+  void ExposeAll();
 
   // Collective. Drops the units of `params`, and returns once no rank reads. Writes may nest.
   void Quiesce(std::span<const ParamId> params, const std::string& reason);
   // Collective. Returns once every rank has written, with the blocks in use fetched again.
   void Publish(const std::string& reason);
   // Publish without the fence: for a write that failed, when other ranks may never come.
-  void EndWrite();
-  bool writing() const { return open_writes_ > 0; }
+  void AbandonWrite();
+  bool writing() const { return !open_writes_.empty(); }
 
  private:
   struct UnitState {
-    std::vector<Segment> table;
+    Extent extent;
     Buffer buffer;
     std::shared_ptr<Event> arrival;  // until the compute stream has waited for it
   };
@@ -68,6 +79,8 @@ class Weights {
   Weights(std::shared_ptr<const Layout> layout, Budget budget, Device& device,
           Transport& transport);
 
+  void ExposeWritten();
+  void Resume();
   void Apply(const std::vector<Action>& actions);
   void Await(UnitId unit);
 
@@ -79,9 +92,9 @@ class Weights {
   std::shared_ptr<Region> shards_;
   std::vector<UnitState> units_;
   Coordinator coordinator_;
-  int open_writes_ = 1;
-  std::exception_ptr
-      failure_;  // once an action has failed, the coordinator's view is wrong for good
+  std::vector<std::set<UnitId>> open_writes_{1};  // what each writes, innermost last
+  // Once an action has failed, the coordinator's view is wrong for good.
+  std::exception_ptr failure_;
 };
 
 }  // namespace freestep

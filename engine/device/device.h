@@ -5,33 +5,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "engine/device/ops.h"
 
 namespace freestep {
 
-enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16 };
-
-constexpr int64_t SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
-
-struct CopyOp {
-  const std::byte* from;
-  std::byte* to;
-  int64_t bytes;
-};
-
-// to[i] += float(from[i]) * scale
-struct AddOp {
-  const std::byte* from;
-  DType dtype;
-  float scale;
-  float* to;
-  int64_t count;
-};
-
-struct ZeroOp {
-  std::byte* to;
-  int64_t bytes;
-};
+// Where memory lies. On the CPU, all of it is the host's.
+enum class Placement : uint8_t { kDevice, kHost };
 
 // A point in a stream. Thread-safe. Wait throws if earlier work on that stream has failed.
 class Event {
@@ -49,16 +32,18 @@ class Event {
   }
 };
 
-// Runs its operations in order, each batch as one launch. No call blocks, except on a stream that
-// is the calling thread itself. The caller keeps all memory valid until a later event is done.
+// Runs its batches in order, each as one launch: no operation may write what another of its batch
+// touches. No call blocks, except on a stream that is the calling thread itself. The caller keeps
+// all memory valid until a later event is done.
 class Stream {
  public:
   virtual ~Stream() = default;
+  // A batch of one needs no kernel, and either of its ends may be the caller's ordinary memory.
   virtual void Copy(std::vector<CopyOp> ops) = 0;
   virtual void Add(std::vector<AddOp> ops) = 0;
   virtual void Zero(std::vector<ZeroOp> ops) = 0;
   virtual std::shared_ptr<Event> Record() = 0;
-  // Later operations on this stream run after `event`.
+  // Later operations on this stream run after `event`, which is from a stream of the same device.
   virtual void WaitFor(std::shared_ptr<Event> event) = 0;
 
   void Synchronize() { Record()->Wait(); }
@@ -67,6 +52,8 @@ class Stream {
 // Device memory, which goes back to its allocator with the last copy, on any thread.
 using Buffer = std::shared_ptr<std::byte>;
 
+class Accelerator;
+
 class Device {
  public:
   // Idle memory that is not worth the cost of giving back.
@@ -74,9 +61,20 @@ class Device {
 
   virtual ~Device() = default;
 
-  // The stream that the model computes on.
+  // Null for the CPU.
+  virtual Accelerator* accelerator() { return nullptr; }
+
+  // The stream that the model computes on. If the model has changed streams, this call orders the
+  // new one behind the old.
   virtual Stream& compute() = 0;
-  virtual std::unique_ptr<Stream> NewStream() = 0;
+  // A stream for transfers to or from other ranks' memory, which leaves room for the model's work.
+  virtual std::unique_ptr<Stream> NewStream(Placement far_end) = 0;
+
+  // The bytes of gradients that may be on their way, so that the host can keep ahead of compute().
+  virtual int64_t backlog_bytes() const { return 0; }
+
+  // Runs `work` as a range that profilers show.
+  virtual void Trace(const std::string& /*label*/, absl::FunctionRef<void()> work) { work(); }
 
   // Allocation and release are ordered on compute(): another stream waits for compute() before it
   // first touches a buffer, and compute() waits for that stream before the buffer is released.

@@ -48,7 +48,7 @@ class HostDevice::Pool {
 HostDevice::HostDevice(Scheduler& scheduler)
     : scheduler_(scheduler), pool_(std::make_shared<Pool>()) {}
 
-std::unique_ptr<Stream> HostDevice::NewStream() {
+std::unique_ptr<Stream> HostDevice::NewStream(Placement /*far_end*/) {
   return std::make_unique<HostStream>(scheduler_.NewQueue());
 }
 

@@ -17,7 +17,7 @@ class HostDevice : public Device {
   explicit HostDevice(Scheduler& scheduler);
 
   Stream& compute() override { return compute_; }
-  std::unique_ptr<Stream> NewStream() override;
+  std::unique_ptr<Stream> NewStream(Placement far_end) override;
   Buffer Allocate(int64_t bytes) override;
   void Trim(int64_t keep_bytes) override;
 

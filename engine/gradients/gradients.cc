@@ -5,19 +5,13 @@
 #include "absl/strings/str_cat.h"
 
 namespace freestep {
-namespace {
-
-// Buckets on their way while the next one fills.
-constexpr size_t kMostPending = 1;
-
-}  // namespace
 
 std::unique_ptr<Gradients> Gradients::Create(std::shared_ptr<const Layout> layout, SumPlan plan,
                                              int64_t bucket_numel, const std::string& name,
                                              Device& device, Transport& transport) {
   const Purpose purpose{absl::StrCat("the set-up of the gradients of ", name),
                         Mix(Digest(layout->model), plan.stripes.Digest())};
-  auto sums = transport.Allocate(plan.region_bytes, purpose);
+  auto sums = transport.AllocateSums(plan.region_bytes, purpose);
   std::unique_ptr<Gradients> gradients(
       new Gradients(std::move(layout), std::move(plan), bucket_numel, device, transport));
   gradients->name_ = name;
@@ -31,7 +25,8 @@ Gradients::Gradients(std::shared_ptr<const Layout> layout, SumPlan plan, int64_t
       plan_(std::move(plan)),
       device_(device),
       transport_(transport),
-      bucketer_(*layout_, bucket_numel) {}
+      bucketer_(*layout_, bucket_numel),
+      in_open_(layout_->places.size()) {}
 
 Gradients::~Gradients() {
   for (const Bucket& bucket : pending_) bucket.added->Finish();
@@ -41,8 +36,11 @@ Gradients::~Gradients() {
 
 void Gradients::Add(Gradient gradient) {
   state_ = State::kAdding;
+  // The adds of one bucket run in parallel.
+  if (in_open_[gradient.param]) Send();
+  in_open_[gradient.param] = true;
   const bool full = bucketer_.Count(gradient.param);
-  open_.push_back(std::move(gradient));
+  open_.gradients.push_back(std::move(gradient));
   if (full) Send();
 }
 
@@ -59,7 +57,7 @@ void Gradients::Clear() {
   state_ = State::kClear;
   partition_ = nullptr;
   // Otherwise Collect has left the sums at zero.
-  if (!plan_.in_place) return;
+  if (!in_place()) return;
   device_.compute().Zero({{sums_->local(), plan_.region_bytes}});
   transport_.Fence({absl::StrCat("the clearing of the gradients of ", name_)});
 }
@@ -69,25 +67,47 @@ void Gradients::Discard() {
 }
 
 void Gradients::Send() {
-  if (open_.empty()) return;
+  if (open_.gradients.empty()) return;
+  Bucket bucket = std::exchange(open_, {});
   std::vector<Contribution> parts;
-  for (const Gradient& gradient : open_) {
+  for (const Gradient& gradient : bucket.gradients) {
+    in_open_[gradient.param] = false;
     const auto add = [&](int owner, int64_t remote, int64_t first, int64_t count) {
-      if (plan_.summing == Summing::kLocally) {
-        remote += std::exchange(owner, transport_.rank()) * plan_.stripes.bytes();
-      }
       const std::byte* from = gradient.data.get() + first * SizeOf(gradient.dtype);
       parts.push_back({owner, remote, from, gradient.dtype, gradient.scale, count});
+      bucket.bytes += count * SizeOf(gradient.dtype);
     };
     plan_.stripes.ForEachPiece(gradient.param, 0, layout_->model.params[gradient.param].numel, add);
   }
-  pending_.push_back({std::exchange(open_, {}), transport_.Add(*sums_, parts)});
-  Retire(kMostPending);
+  const Unit& unit = layout_->units[layout_->places[bucket.gradients.back().param].unit];
+  const std::string label = "freestep: add " + unit.name;
+  device_.Trace(label, [&] {
+    if (plan_.summing == Summing::kLocally) return AddLocally(parts);
+    bucket.added = transport_.Add(*sums_, parts, label);
+    pending_bytes_ += bucket.bytes;
+    pending_.push_back(std::move(bucket));
+    Retire(false);
+  });
 }
 
-void Gradients::Retire(size_t most_pending) {
-  while (!pending_.empty() && (pending_.size() > most_pending || pending_.front().added->Done())) {
-    pending_.front().added->Wait();
+// No other rank touches these sums between fences, so the add needs neither a lock nor a wait.
+void Gradients::AddLocally(const std::vector<Contribution>& parts) {
+  std::vector<AddOp> ops;
+  ops.reserve(parts.size());
+  for (const Contribution& part : parts) {
+    std::byte* to = sums_->local() + part.owner * plan_.stripes.bytes() + part.remote;
+    ops.push_back({part.from, part.dtype, part.scale, reinterpret_cast<float*>(to), part.count});
+  }
+  device_.compute().Add(std::move(ops));
+}
+
+void Gradients::Retire(bool all) {
+  while (!pending_.empty()) {
+    const Bucket& oldest = pending_.front();
+    const bool too_much = pending_.size() > 1 && pending_bytes_ > device_.backlog_bytes();
+    if (!all && !too_much && !oldest.added->Done()) return;
+    oldest.added->Wait();
+    pending_bytes_ -= oldest.bytes;
     pending_.pop_front();
   }
 }
@@ -95,9 +115,9 @@ void Gradients::Retire(size_t most_pending) {
 Buffer Gradients::Settle(const std::string& reason) {
   if (state_ == State::kSettled) return partition_;
   EndBackward();
-  Retire(0);
+  Retire(true);
   const Purpose purpose{absl::StrCat(reason, " of ", name_)};
-  if (plan_.in_place) {
+  if (in_place()) {
     partition_ = Buffer(sums_, sums_->local());
     transport_.Fence(purpose);
   } else {

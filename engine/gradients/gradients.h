@@ -36,7 +36,7 @@ class Gradients {
   Gradients& operator=(const Gradients&) = delete;
   ~Gradients();
 
-  // Blocks only while too many buckets are on their way.
+  // Blocks only while more than one bucket, and more than the device's backlog, is on its way.
   void Add(Gradient gradient);
   // Sends the open bucket. It waits for no other rank, and an empty backward calls it too.
   void EndBackward();
@@ -56,6 +56,7 @@ class Gradients {
 
   struct Bucket {
     std::vector<Gradient> gradients;
+    int64_t bytes = 0;
     std::shared_ptr<Event> added;
   };
 
@@ -63,7 +64,9 @@ class Gradients {
             Device& device, Transport& transport);
 
   void Send();
-  void Retire(size_t most_pending);
+  void AddLocally(const std::vector<Contribution>& parts);
+  void Retire(bool all);
+  bool in_place() const { return plan_.in_place && sums_->offloaded() == nullptr; }
   Buffer Settle(const std::string& reason);
 
   std::shared_ptr<const Layout> layout_;
@@ -73,8 +76,10 @@ class Gradients {
   std::string name_;
   std::shared_ptr<Region> sums_;
   Bucketer bucketer_;
-  std::vector<Gradient> open_;
+  Bucket open_;
+  std::vector<bool> in_open_;  // by parameter
   std::deque<Bucket> pending_;
+  int64_t pending_bytes_ = 0;
   State state_ = State::kClear;
   Buffer partition_;  // from Settle to Clear
 };

@@ -38,6 +38,9 @@ struct Model {
   std::vector<ModuleInfo> modules;  // the root first, and a parent before its children
 };
 
+// Rounds up to a boundary that suits vector code.
+constexpr int64_t Aligned(int64_t bytes) { return (bytes + 63) / 64 * 64; }
+
 // Folds `value` into a digest that depends on order, and is the same in every process.
 constexpr uint64_t Mix(uint64_t digest, uint64_t value) { return digest * 1000003 + value + 1; }
 

@@ -9,11 +9,6 @@ void Stripes::Append(ParamId param, int64_t numel, int64_t element_bytes) {
   bytes_ += shard_numel * element_bytes;
 }
 
-void Stripes::Align() {
-  constexpr int64_t kAlignment = 64;
-  bytes_ = (bytes_ + kAlignment - 1) / kAlignment * kAlignment;
-}
-
 uint64_t Stripes::Digest() const {
   uint64_t digest = 0;
   for (const Shard& shard : shards_) digest = Mix(digest, shard.offset);

@@ -27,8 +27,7 @@ class Stripes {
 
   // Puts the shards of `param` directly after those added before.
   void Append(ParamId param, int64_t numel, int64_t element_bytes);
-  // Starts the next shard on a boundary that suits vector code.
-  void Align();
+  void Align() { bytes_ = Aligned(bytes_); }
 
   bool contains(ParamId param) const { return param < std::ssize(shards_) && shards_[param].added; }
   int64_t offset(ParamId param) const { return shards_[param].offset; }

@@ -7,7 +7,6 @@
 namespace freestep {
 namespace {
 
-constexpr int64_t kParamAlignment = 64;
 // Bounds what a write to one persistent parameter makes every rank fetch again.
 constexpr int64_t kPersistentBlockNumel = int64_t{1} << 20;
 // A list this long is a stack wherever it is. A shorter one inside a layer is part of that layer.
@@ -87,12 +86,28 @@ void AddParam(Layout& layout, BlockId block_id, ParamId id) {
     layout.units.emplace_back().block = block_id;
   }
   Unit& unit = layout.units[*match];
-  const int64_t offset = (unit.bytes + kParamAlignment - 1) / kParamAlignment * kParamAlignment;
+  const int64_t offset = Aligned(unit.bytes);
   layout.places[id] = {*match, offset};
   unit.params.push_back(id);
   unit.bytes = offset + param.numel * param.element_bytes;
   unit.numel += param.numel;
   block.numel += param.numel;
+}
+
+// The module that all of the unit's parameters are in.
+std::string NameOf(const Layout& layout, const Unit& unit) {
+  const ParamInfo& first = layout.model.params[unit.params.front()];
+  std::string name = first.name;
+  for (const ParamId param : unit.params) {
+    const std::string& other = layout.model.params[param].name;
+    while (!name.empty() && other != name && !other.starts_with(name + ".")) {
+      const size_t dot = name.rfind('.');
+      name.resize(dot == std::string::npos ? 0 : dot);
+    }
+  }
+  if (name.empty()) name = first.name + " and others";
+  if (layout.blocks[unit.block].persistent) name = "persistent, " + name;
+  return first.trainable ? name : name + " (frozen)";
 }
 
 }  // namespace
@@ -131,6 +146,7 @@ Layout BuildLayout(Model description, int64_t budget) {
     }
     AddParam(layout, block_of_users[users[param]], param);
   }
+  for (Unit& unit : layout.units) unit.name = NameOf(layout, unit);
 
   for (ModuleId id = 0; id < std::ssize(heads); ++id) {
     const bool called = model.modules[id].kind != ModuleKind::kList;
@@ -139,6 +155,12 @@ Layout BuildLayout(Model description, int64_t budget) {
     }
   }
   return layout;
+}
+
+uint64_t Digest(const Layout& layout) {
+  uint64_t digest = 0;
+  for (const Place& place : layout.places) digest = Mix(Mix(digest, place.unit), place.offset);
+  return digest;
 }
 
 }  // namespace freestep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "engine/layout/model.h"
@@ -17,6 +18,7 @@ struct Unit {
   std::vector<ParamId> params;
   int64_t numel = 0;
   int64_t bytes = 0;
+  std::string name;  // such as "model.layers.3 (frozen)"
 };
 
 // The units that are needed at the same time: about a transformer block.
@@ -51,5 +53,8 @@ struct Layout {
 // A module becomes one block unless it holds a stack of layers or experts, or two such blocks would
 // not fit in `budget` elements. Tied parameters and persistent ones get blocks of their own.
 Layout BuildLayout(Model model, int64_t budget);
+
+// Equal on two ranks only if they group the parameters alike.
+uint64_t Digest(const Layout& layout);
 
 }  // namespace freestep

@@ -2,13 +2,11 @@
 
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <fstream>
 #include <new>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "engine/error.h"
 
 namespace freestep {
 
@@ -16,7 +14,9 @@ struct PeerGroup::Page {
   struct Arrival {
     std::array<char, 256> text{};
     uint64_t digest = 0;
-    SharedMemory::Handle offer;
+    std::array<char, 1000> message{};
+    size_t message_size = 0;
+    bool failed = false;  // the message is then the cause
   };
 
   std::atomic<uint32_t> fences = 0;
@@ -24,6 +24,7 @@ struct PeerGroup::Page {
   std::array<Arrival, 2> arrivals;
   // The holder's rank plus one, or zero.
   std::atomic<uint32_t> lock = 0;
+  std::atomic<uint32_t> left = 0;
 };
 
 namespace {
@@ -40,41 +41,62 @@ std::unique_ptr<PeerGroup> PeerGroup::Join(int rank, const AllGather& all_gather
                                            Scheduler& scheduler, Seconds timeout) {
   auto own = SharedMemory::Create(sizeof(Page));
   new (own->data()) Page;
-  SharedMemory::Handle handle = own->handle();
   const std::string host = BootId();
-  const std::vector<std::string> messages =
-      all_gather(std::string(reinterpret_cast<const char*>(&handle), sizeof handle) + host);
+  const std::vector<std::string> messages = all_gather(own->handle().Encode() + host);
 
   std::unique_ptr<PeerGroup> group(new PeerGroup(rank, scheduler, timeout));
   group->pages_.resize(messages.size());
   group->pages_[rank] = std::move(own);
   for (int peer = 0; peer < group->world(); ++peer) {
-    if (messages[peer].substr(sizeof handle) != host) {
+    if (messages[peer].substr(sizeof(SharedMemory::Handle)) != host) {
       throw Error("ranks ", rank, " and ", peer,
                   " are on different hosts, which is not supported yet");
     }
   }
   for (int peer = 0; peer < group->world(); ++peer) {
     if (peer == rank) continue;
-    std::memcpy(&handle, messages[peer].data(), sizeof handle);
-    group->pages_[peer] = SharedMemory::Open(handle);
+    group->pages_[peer] = SharedMemory::Open(SharedMemory::Handle::Decode(messages[peer]));
   }
   group->Fence({"start-up"});
   return group;
 }
 
-void PeerGroup::Fence(const Purpose& purpose) { Meet(purpose, {}); }
+void PeerGroup::Fence(const Purpose& purpose) { Meet(purpose, "", false); }
 
-std::vector<std::unique_ptr<SharedMemory>> PeerGroup::Share(int64_t bytes, const Purpose& purpose) {
-  std::vector<std::unique_ptr<SharedMemory>> parts(world());
-  parts[rank_] = SharedMemory::Create(bytes);
-  Meet({purpose.text, Mix(purpose.digest, bytes)}, parts[rank_]->handle());
-  for (int peer = 0; peer < world(); ++peer) {
-    if (peer != rank_) parts[peer] = SharedMemory::Open(page(peer).arrivals[fences_ % 2].offer);
+std::vector<std::string> PeerGroup::Exchange(const Purpose& purpose,
+                                             absl::FunctionRef<std::string()> step) {
+  std::string own;
+  bool failed = false;
+  try {
+    own = step();
+  } catch (const Error& error) {
+    own = error.cause();
+    failed = true;
   }
-  // A part can be opened only while its creator holds it.
-  Fence(purpose);
-  return parts;
+  Meet(purpose, own, failed);
+  std::vector<std::string> messages;
+  for (int peer = 0; peer < world(); ++peer) {
+    const Page::Arrival& arrival = page(peer).arrivals[fences_ % 2];
+    messages.emplace_back(arrival.message.data(), arrival.message_size);
+    if (arrival.failed) throw SharedError("on rank ", peer, ", ", messages.back());
+  }
+  return messages;
+}
+
+void PeerGroup::Agree(const Purpose& purpose, absl::FunctionRef<void()> step) {
+  Exchange(purpose, [&] {
+    step();
+    return std::string();
+  });
+}
+
+void PeerGroup::Leave() {
+  page(rank_).left.store(1);
+  scheduler_.Wake(page(rank_).left);
+  const Seconds deadline = scheduler_.Elapsed() + timeout_;
+  for (int peer = 0; peer < world(); ++peer) {
+    while (Present(peer) && scheduler_.Elapsed() <= deadline) scheduler_.Sleep(page(peer).left, 0);
+  }
 }
 
 void PeerGroup::WithLock(int owner, absl::FunctionRef<void()> work) {
@@ -103,11 +125,17 @@ PeerGroup::Page& PeerGroup::page(int rank) const {
   return *reinterpret_cast<Page*>(pages_[rank]->data());
 }
 
-void PeerGroup::Meet(const Purpose& purpose, const SharedMemory::Handle& offer) {
+bool PeerGroup::Present(int rank) const {
+  return page(rank).left.load() == 0 && pages_[rank]->CreatorPresent();
+}
+
+void PeerGroup::Meet(const Purpose& purpose, std::string_view message, bool failed) {
   if (!failed_at_.empty()) throw Error("the ranks lost each other at ", failed_at_);
   failed_at_ = purpose.text;
   Page& own = page(rank_);
-  Page::Arrival& arrival = own.arrivals[++fences_ % 2] = {{}, purpose.digest, offer};
+  Page::Arrival& arrival =
+      own.arrivals[++fences_ % 2] = {.digest = purpose.digest, .failed = failed};
+  arrival.message_size = message.copy(arrival.message.data(), arrival.message.size());
   purpose.text.copy(arrival.text.data(), arrival.text.size() - 1);
   own.fences.store(fences_);
   scheduler_.Wake(own.fences);
@@ -128,7 +156,7 @@ void PeerGroup::AwaitArrivals(const Purpose& purpose) {
       for (int peer = awaited; peer < world(); ++peer) {
         if (!late(peer)) continue;
         // It may arrive and then exit between the first two looks.
-        if (!pages_[peer]->CreatorPresent() && late(peer)) {
+        if (!Present(peer) && late(peer)) {
           throw Error("rank ", peer, " exited while rank ", rank_, " waited for it at ",
                       purpose.text, ". The cause is in its own output.");
         }

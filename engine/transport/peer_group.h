@@ -4,17 +4,26 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "engine/device/scheduler.h"
+#include "engine/error.h"
 #include "engine/transport/shared_memory.h"
 #include "engine/transport/transport.h"
 
 namespace freestep {
 
+// An error that all ranks throw together. They are still in step.
+class SharedError : public Error {
+ public:
+  using Error::Error;
+};
+
 // The ranks of one host, joined by a control page each: fences, a lock for each owner, and the
-// exchange of memory. A wait ends with an error when the rank waited for is gone, or on a timeout.
+// exchange of messages. A wait ends with an error when the rank waited for is gone, or on a
+// timeout.
 class PeerGroup {
  public:
   // Gives every rank the messages of all, by rank. It is used once, in Join.
@@ -30,8 +39,14 @@ class PeerGroup {
   // Collective. What a rank wrote before it arrived is visible to all afterwards.
   void Fence(const Purpose& purpose);
 
-  // Collective. Makes `bytes` on every rank, and returns the mappings of all, by rank.
-  std::vector<std::unique_ptr<SharedMemory>> Share(int64_t bytes, const Purpose& purpose);
+  // Collective, and a fence. Returns what `step` returned on each rank, up to 1,000 bytes. If it
+  // throws Error on any rank, all throw SharedError.
+  std::vector<std::string> Exchange(const Purpose& purpose, absl::FunctionRef<std::string()> step);
+  // The same for a step without a result.
+  void Agree(const Purpose& purpose, absl::FunctionRef<void()> step);
+
+  // Counts this rank as gone, and waits until all are, or for the timeout.
+  void Leave();
 
   // Runs `work` while no other rank holds the lock of `owner`. One thread at a time may call it,
   // also during another thread's collective call.
@@ -44,7 +59,8 @@ class PeerGroup {
       : rank_(rank), scheduler_(scheduler), timeout_(timeout) {}
 
   Page& page(int rank) const;
-  void Meet(const Purpose& purpose, const SharedMemory::Handle& offer);
+  bool Present(int rank) const;
+  void Meet(const Purpose& purpose, std::string_view message, bool failed);
   void AwaitArrivals(const Purpose& purpose);
   void ComparePurposes() const;
 

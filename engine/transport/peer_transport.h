@@ -1,39 +1,54 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 
 #include "engine/device/device.h"
 #include "engine/device/scheduler.h"
 #include "engine/transport/peer_group.h"
+#include "engine/transport/peer_memory.h"
 #include "engine/transport/transport.h"
 
 namespace freestep {
 
-// The transport for one host, with all regions in host memory. An owner does nothing: a fetch is a
-// copy out of its memory, and a sender adds into its sums under its lock.
-// `device` outlives the transport.
+// The transport for one host. An owner does nothing: a fetch is a copy out of its memory, and a
+// sender adds into its sums under its lock.
+//
+// `placement` says which memory the ranks share. If that is the host's while the shards are on an
+// accelerator, they also share a *mirror* of the whole, so that a fetch is one copy.
 class PeerTransport : public Transport {
  public:
-  PeerTransport(std::unique_ptr<PeerGroup> group, Device& device, Scheduler& scheduler);
+  // `device` outlives the transport. `remark` goes into its name.
+  PeerTransport(std::shared_ptr<PeerGroup> group, Device& device, Scheduler& scheduler,
+                Placement placement, std::string remark = "");
 
-  const char* name() const override { return "peer (host memory)"; }
+  std::string name() const override;
   int rank() const override { return group_->rank(); }
   int world() const override { return group_->world(); }
 
-  std::shared_ptr<Region> Allocate(int64_t bytes, const Purpose& purpose) override;
-  std::shared_ptr<Event> Fetch(const Region& region, std::span<const Segment> table,
-                               std::byte* to) override;
-  std::shared_ptr<Event> Add(const Region& region, std::span<const Contribution> bucket) override;
+  std::shared_ptr<Region> AllocateShards(const ShardSpec& spec, const Purpose& purpose) override;
+  std::shared_ptr<Region> AllocateSums(int64_t bytes, const Purpose& purpose) override;
+  void Expose(const Region& region, const Extent& extent) override;
+  std::shared_ptr<Event> Fetch(const Region& region, const Extent& extent, std::byte* to) override;
+  std::shared_ptr<Event> Add(const Region& region, std::span<const Contribution> bucket,
+                             const std::string& label) override;
   void Collect(const Region& region, std::span<const Segment> table, std::byte* to,
                const Purpose& purpose) override;
   void Fence(const Purpose& purpose) override;
+  void Gate() override;
+  void Leave() override;
 
  private:
   void AddSlices(std::vector<std::vector<AddOp>>& slices);
+  void FinishAdds();
 
-  std::unique_ptr<PeerGroup> group_;
+  std::shared_ptr<PeerGroup> group_;
   Device& device_;
-  std::unique_ptr<Stream> fetch_stream_;
+  Placement placement_;
+  std::string remark_;
+  PeerMemory memory_;
+  std::map<Placement, std::unique_ptr<Stream>> fetch_streams_;  // by what they read
   std::unique_ptr<Stream> add_stream_;
   // Waits for locks and for the device, so that neither the model nor a kernel ever does.
   std::shared_ptr<WorkQueue> sender_;

@@ -28,6 +28,16 @@ bool StillThere(const SharedMemory::Handle& handle) {
 
 }  // namespace
 
+std::string SharedMemory::Handle::Encode() const {
+  return {reinterpret_cast<const char*>(this), sizeof *this};
+}
+
+SharedMemory::Handle SharedMemory::Handle::Decode(const std::string& message) {
+  Handle handle;
+  message.copy(reinterpret_cast<char*>(&handle), sizeof handle);
+  return handle;
+}
+
 std::unique_ptr<SharedMemory> SharedMemory::Create(int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
   const int descriptor = memfd_create("freestep", MFD_CLOEXEC);
@@ -59,6 +69,13 @@ std::unique_ptr<SharedMemory> SharedMemory::Open(const Handle& handle) {
 SharedMemory::~SharedMemory() {
   if (data_ != nullptr) munmap(data_, handle_.bytes);
   if (descriptor_ >= 0) close(descriptor_);
+}
+
+void SharedMemory::Commit() {
+  while (fallocate(descriptor_, 0, 0, handle_.bytes) != 0) {
+    if (errno == EINTR) continue;
+    throw Error("cannot allocate ", MiB(handle_.bytes), " of host memory: ", SystemMessage());
+  }
 }
 
 bool SharedMemory::CreatorPresent() const { return StillThere(handle_); }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 namespace freestep {
 
@@ -11,12 +12,16 @@ namespace freestep {
 // creator's /proc entry, which the kernel opens only to the same user.
 class SharedMemory {
  public:
-  // Plain data, for sending to another process.
+  // What another process needs to open it.
   struct Handle {
     int64_t pid = 0;
     int64_t descriptor = 0;
     uint64_t inode = 0;
     int64_t bytes = 0;
+
+    // As the start of a message.
+    std::string Encode() const;
+    static Handle Decode(const std::string& message);
   };
 
   static std::unique_ptr<SharedMemory> Create(int64_t bytes);
@@ -25,6 +30,9 @@ class SharedMemory {
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;
   ~SharedMemory();
+
+  // Takes the RAM now rather than page by page. For the creator.
+  void Commit();
 
   std::byte* data() const { return data_; }
   const Handle& handle() const { return handle_; }

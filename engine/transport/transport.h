@@ -19,7 +19,27 @@ namespace freestep {
 class Region {
  public:
   virtual ~Region() = default;
+  // This rank's part, as the device's streams address it.
   virtual std::byte* local() const = 0;
+  // The same as the host addresses it, if the device is an accelerator and the part is not in its
+  // memory. Otherwise null.
+  virtual std::byte* offloaded() const = 0;
+};
+
+// A range of the *whole*, which is all of a region's contents in gathered order.
+struct Extent {
+  std::string label;  // for profilers
+  int64_t start = 0;  // in the whole
+  int64_t bytes = 0;
+  std::vector<Segment> table;  // where the owners have it, with `local` counted from `start`
+};
+
+// A region for ranks to fetch from.
+struct ShardSpec {
+  int64_t bytes = 0;  // on each rank
+  int64_t whole_bytes = 0;
+  uint64_t whole_digest = 0;  // of the gathered order
+  bool offload = false;       // to host memory
 };
 
 // Part of a gradient, on its way to the fp32 sums at byte `remote` of its owner's memory.
@@ -46,29 +66,43 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  virtual const char* name() const = 0;
+  virtual std::string name() const = 0;
   virtual int rank() const = 0;
   virtual int world() const = 0;
 
-  // Collective.
-  virtual std::shared_ptr<Region> Allocate(int64_t bytes, const Purpose& purpose) = 0;
+  // Collective. The first is for Expose and Fetch, and the second for Add and Collect.
+  virtual std::shared_ptr<Region> AllocateShards(const ShardSpec& spec, const Purpose& purpose) = 0;
+  virtual std::shared_ptr<Region> AllocateSums(int64_t bytes, const Purpose& purpose) = 0;
 
-  // Copies `table` from its owners to `to`, behind the work now on the compute stream.
-  virtual std::shared_ptr<Event> Fetch(const Region& region, std::span<const Segment> table,
+  // After the next fence, fetches of `extent` see what the compute stream has written to this
+  // rank's shards so far.
+  virtual void Expose(const Region& region, const Extent& extent) = 0;
+
+  // Copies `extent` from its owners to `to`, behind the work now on the compute stream.
+  virtual std::shared_ptr<Event> Fetch(const Region& region, const Extent& extent,
                                        std::byte* to) = 0;
 
-  // Adds a bucket to its owners' sums, behind the work now on the compute stream.
-  virtual std::shared_ptr<Event> Add(const Region& region,
-                                     std::span<const Contribution> bucket) = 0;
+  // Adds a bucket to its owners' sums, behind the work now on the compute stream. It names no
+  // sum twice.
+  virtual std::shared_ptr<Event> Add(const Region& region, std::span<const Contribution> bucket,
+                                     const std::string& label) = 0;
 
-  // Collective. Adds the fp32 values of `table` to `to` in the table's order, and zeroes them at
-  // their owners. No two ranks name the same bytes. It includes all adds that any rank made before,
-  // and none made after.
+  // Collective. Adds the fp32 values of `table` to `to`, owner after owner, and zeroes them at
+  // their owners. No two ranks name the same bytes, and only segments of different owners overlap
+  // in `to`. It includes all adds that any rank made before, and none made after.
   virtual void Collect(const Region& region, std::span<const Segment> table, std::byte* to,
                        const Purpose& purpose) = 0;
 
   // Collective. Returns once every rank has arrived with all its transfers and device work done.
   virtual void Fence(const Purpose& purpose) = 0;
+
+  // Comes before each collective of another library, on any thread. That collective's kernel can
+  // stall all work of this rank until the others have launched theirs, so they must need none.
+  virtual void Gate() = 0;
+
+  // Comes last, as the process ends well. It returns once no other rank can need this one's memory,
+  // and uses neither the device nor CheckInterrupts.
+  virtual void Leave() = 0;
 };
 
 }  // namespace freestep

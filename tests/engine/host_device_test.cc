@@ -22,8 +22,8 @@ constexpr int kBusyMachine = std::numeric_limits<int>::max();
 TEST(HostDevice, AStreamRunsBehindTheEventThatItWaitsFor) {
   ThreadScheduler scheduler(kBusyMachine);
   HostDevice device(scheduler);
-  const auto first = device.NewStream();
-  const auto second = device.NewStream();
+  const auto first = device.NewStream(Placement::kHost);
+  const auto second = device.NewStream(Placement::kHost);
   std::array<std::byte, 3> cells{std::byte{7}};
   first->Copy({{cells.data(), &cells[1], 1}});
   second->WaitFor(first->Record());

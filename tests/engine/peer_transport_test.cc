@@ -23,7 +23,8 @@ constexpr Seconds kPatient(300);
 
 struct Rank {
   Rank(int rank, const PeerGroup::AllGather& all_gather, Seconds timeout = kPatient)
-      : transport(PeerGroup::Join(rank, all_gather, scheduler, timeout), device, scheduler) {}
+      : transport(PeerGroup::Join(rank, all_gather, scheduler, timeout), device, scheduler,
+                  Placement::kHost) {}
 
   ThreadScheduler scheduler{0};
   HostDevice device{scheduler};
@@ -36,27 +37,22 @@ std::span<float> Floats(std::byte* data, int64_t count) {
 
 class PeerTransportOn : public ::testing::TestWithParam<std::tuple<int, int64_t>> {};
 
-TEST_P(PeerTransportOn, ConcurrentAddsAllLandAndAnyRankCanFetchThem) {
+TEST_P(PeerTransportOn, ConcurrentAddsAllLand) {
   const int world = std::get<0>(GetParam());
   const int64_t count = std::get<1>(GetParam());
   OnEachRank(world, [&](int rank, const auto& all_gather) {
     Rank self(rank, all_gather);
-    const auto region = self.transport.Allocate(count * 4, {"set-up"});
+    const auto region = self.transport.AllocateSums(count * 4, {"set-up"});
     const std::vector<float> ones(count, 1);
     std::vector<Contribution> bucket;
-    std::vector<Segment> table;
     for (int owner = 0; owner < world; ++owner) {
       const auto* from = reinterpret_cast<const std::byte*>(ones.data());
       bucket.push_back({owner, 0, from, DType::kFloat32, 2, count});
-      table.push_back({owner, 0, owner * count * 4, count * 4});
     }
     // Each rank adds a different number of times.
-    for (int add = 0; add < 10 * (rank + 1); ++add) self.transport.Add(*region, bucket);
+    for (int add = 0; add < 10 * (rank + 1); ++add) self.transport.Add(*region, bucket, "");
     self.transport.Fence({"the step"});
-    const Buffer all = self.device.Allocate(world * count * 4);
-    self.transport.Fetch(*region, table, all.get())->Wait();
-    EXPECT_EQ(std::ranges::count(Floats(all.get(), world * count), 10 * world * (world + 1)),
-              world * count);
+    EXPECT_EQ(std::ranges::count(Floats(region->local(), count), 10 * world * (world + 1)), count);
   });
 }
 
@@ -67,7 +63,7 @@ INSTANTIATE_TEST_SUITE_P(WorldsAndLengths, PeerTransportOn,
 TEST(PeerTransport, ARankThatHasGoneIsNamedAndItsMemoryStaysReadable) {
   OnEachRank(3, [](int rank, const auto& all_gather) {
     Rank self(rank, all_gather);
-    const auto region = self.transport.Allocate(4, {"set-up"});
+    const auto region = self.transport.AllocateShards({4, 12}, {"set-up"});
     Floats(region->local(), 1)[0] = static_cast<float>(rank);
     self.transport.Fence({"publishing"});
     if (rank == 2) return;
@@ -75,7 +71,7 @@ TEST(PeerTransport, ARankThatHasGoneIsNamedAndItsMemoryStaysReadable) {
                 ThrowsMessage<Error>(AllOf(HasSubstr("rank 2 exited"), HasSubstr("the step"))));
     EXPECT_THROW(self.transport.Fence({"the next step"}), Error);
     const Buffer copy = self.device.Allocate(4);
-    self.transport.Fetch(*region, std::vector<Segment>{{2, 0, 0, 4}}, copy.get())->Wait();
+    self.transport.Fetch(*region, {"", 8, 4, {{2, 0, 0, 4}}}, copy.get())->Wait();
     EXPECT_THAT(Floats(copy.get(), 1)[0], 2);
   });
 }
@@ -91,7 +87,7 @@ TEST(PeerTransport, RanksThatMeetForDifferentThingsAreAllTold) {
 TEST(PeerTransport, RegionsOfDifferentSizesAreRefused) {
   OnEachRank(2, [](int rank, const auto& all_gather) {
     Rank self(rank, all_gather);
-    EXPECT_THAT([&] { self.transport.Allocate(100 + rank, {"set-up"}); },
+    EXPECT_THAT([&] { self.transport.AllocateSums(100 + rank, {"set-up"}); },
                 ThrowsMessage<Error>(HasSubstr("different parameters")));
   });
 }
@@ -124,6 +120,35 @@ TEST(PeerGroup, WaitsForALiveRankEndAtTheTimeout) {
     EXPECT_THAT([&] { group->Fence({"the step"}); },
                 ThrowsMessage<Error>(HasSubstr("waited 300 s at the step for rank 1")));
     given_up.count_down();
+  });
+}
+
+TEST(PeerGroup, OneRanksErrorReachesAllAndLeavesThemInStep) {
+  OnEachRank(3, [](int rank, const auto& all_gather) {
+    ThreadScheduler scheduler(0);
+    const auto group = PeerGroup::Join(rank, all_gather, scheduler, kPatient);
+    const auto fail_on_one = [rank] {
+      if (rank == 1) throw Error("no room");
+    };
+    EXPECT_THAT([&] { group->Agree({"a trial"}, fail_on_one); },
+                ThrowsMessage<SharedError>(::testing::StrEq("freestep: on rank 1, no room")));
+    EXPECT_THAT(group->Exchange({"names"}, [rank] { return std::string(rank, 'x'); }),
+                ::testing::ElementsAre("", "x", "xx"));
+  });
+}
+
+TEST(PeerGroup, ARankThatLeavesCountsAsGoneButStaysForTheOthers) {
+  std::atomic<bool> told = false;
+  OnEachRank(2, [&](int rank, const auto& all_gather) {
+    ThreadScheduler scheduler(0);
+    const auto group = PeerGroup::Join(rank, all_gather, scheduler, kPatient);
+    if (rank == 0) {
+      EXPECT_THAT([&] { group->Fence({"the step"}); },
+                  ThrowsMessage<Error>(HasSubstr("rank 1 exited")));
+      told = true;
+    }
+    group->Leave();
+    EXPECT_TRUE(told);
   });
 }
 

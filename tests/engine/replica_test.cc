@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "tests/engine/simulator.h"
+#include "tests/engine/host_cluster.h"
 
 namespace freestep {
 namespace {
@@ -13,7 +13,8 @@ TEST(Replica, EveryRankGetsEveryRangeOfEveryStep) {
   constexpr int64_t kRange = 3;
   for (int seed = 0; seed < 100; ++seed) {
     const int world = 1 + seed % 5;
-    SimulateRanks(world, seed, [&](SimulatedRank& self, Transport& transport) {
+    HostCluster cluster;
+    SimulateRanks(world, seed, cluster, [&](SimulatedRank& self, Transport& transport) {
       Replica replica(kRange, "a", transport);
       std::byte* flat = replica.buffer().get();
       for (int64_t step = 0; step < 3; ++step) {
@@ -21,7 +22,7 @@ TEST(Replica, EveryRankGetsEveryRangeOfEveryStep) {
           return static_cast<std::byte>(10 * step + rank);
         };
         const int rank = transport.rank();
-        self.Compute([=] { std::fill_n(flat + rank * kRange, kRange, value(rank)); });
+        self.Compute({}, [=] { std::fill_n(flat + rank * kRange, kRange, value(rank)); });
         replica.Publish();
         for (int64_t at = 0; at < world * kRange; ++at) EXPECT_EQ(flat[at], value(at / kRange));
         self.Yield();

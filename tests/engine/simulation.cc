@@ -9,7 +9,6 @@
 #include "engine/coordinator/weights.h"
 #include "engine/gradients/gradients.h"
 #include "tests/engine/models.h"
-#include "tests/engine/simulator.h"
 
 namespace freestep {
 namespace {
@@ -47,6 +46,7 @@ struct Job {
         bucket(random.Between(1, 150)),
         summing(random.OneIn(3) ? Summing::kLocally : Summing::kAtOwners),
         flat(random.OneIn(2)),
+        offload(random.OneIn(4)),
         groups(random.Between(1, 2)) {
     for (ParamId param = 0; param < std::ssize(layout->places); ++param) {
       for (auto& step : sums) step.emplace_back(numel(param));
@@ -91,6 +91,7 @@ struct Job {
   int bucket;
   Summing summing;
   bool flat;
+  bool offload;
   std::vector<FlatGroup> groups;
   std::vector<ParamId> trainable;
   std::array<std::vector<std::vector<float>>, kSteps> sums;  // by step, parameter and element
@@ -98,19 +99,22 @@ struct Job {
 
 class Trainer {
  public:
-  Trainer(Job& job, SimulatedRank& device, Transport& transport, uint64_t seed, Coverage& coverage)
+  Trainer(Job& job, SimulatedRank& self, Transport& transport, uint64_t seed, Coverage& coverage)
       : job_(job),
         layout_(*job.layout),
-        device_(device),
+        self_(self),
+        device_(self.device()),
+        transport_(transport),
         rank_(transport.rank()),
         random_(seed),
         coverage_(coverage),
-        weights_(Weights::Create(job.layout, {job.trainable}, job.budget, "a", device, transport)),
+        weights_(Weights::Create(job.layout, {"a", job.budget, {job.trainable}, job.offload},
+                                 device_, transport)),
         gradients_(Gradients::Create(
             job.layout,
             job.flat ? PlanFlat(layout_.model, job.groups, job.summing, rank_, job.world)
                      : PlanStriped(layout_.model, job.trainable, job.summing, rank_, job.world),
-            job.bucket, "a", device, transport)) {}
+            job.bucket, "a", device_, transport)) {}
 
   void Run() {
     for (ParamId param = 0; param < std::ssize(layout_.places); ++param) WriteShard(param);
@@ -119,7 +123,11 @@ class Trainer {
       if (layout_.blocks[block].persistent) Acquire(block);
     }
     while (step_ < kSteps) {
-      for (int batches = random_.Between(0, 3); batches > 0; --batches) MicroBatch();
+      for (int batches = random_.Between(0, 2); batches > 0; --batches) MicroBatch();
+      // As when a trainer averages the loss.
+      transport_.Gate();
+      self_.Collective();
+      if (random_.OneIn(2)) MicroBatch();
       Step();
     }
     // Some ranks leave while others still evaluate.
@@ -180,11 +188,12 @@ class Trainer {
 
   void Step() {
     const Buffer partition = gradients_->Settle();
-    device_.Compute([this, step = step_, data = Floats(partition.get())] {
+    const Access all = Reads(partition.get(), gradients_->partition_numel() * 4);
+    self_.Compute(all, [this, step = step_, data = Floats(partition.get())] {
       const std::vector<float> actual(data, data + gradients_->partition_numel());
       EXPECT_EQ(actual, job_.ExpectedPartition(step, rank_)) << "step " << step;
     });
-    device_.Yield();
+    self_.Yield();
     weights_->Quiesce(job_.trainable, "the step");
     ++step_;
     for (const ParamId param : job_.trainable) WriteShard(param);
@@ -198,16 +207,22 @@ class Trainer {
   int Version(ParamId param) const { return layout_.model.params[param].trainable ? step_ : 0; }
 
   void WriteShard(ParamId param) {
-    device_.Yield();
+    self_.Yield();
     const int64_t count = job_.shard_numel(param);
-    device_.Compute([=, shard = weights_->shard(param), first = rank_ * count, v = Version(param)] {
-      float* values = Floats(shard.get());
-      for (int64_t at = 0; at < count; ++at) values[at] = WeightValue(param, first + at, v);
-    });
+    std::byte* shard = weights_->shard(param).get();
+    const auto write = [=, first = rank_ * count, version = Version(param)] {
+      for (int64_t at = 0; at < count; ++at)
+        Floats(shard)[at] = WeightValue(param, first + at, version);
+    };
+    if (job_.offload) {
+      write();
+    } else {
+      self_.Compute(Writes(shard, count * 4), write);
+    }
   }
 
   void Acquire(BlockId block) {
-    device_.Yield();
+    self_.Yield();
     const int64_t before = Resident();
     const bool missing = !weights_->buffer(layout_.blocks[block].units[0]);
     if (!seen_.insert({block, step_}).second && missing) ++coverage_.evicted_and_fetched_again;
@@ -267,7 +282,7 @@ class Trainer {
   // Like a kernel, it reads whenever the compute stream gets there, and keeps nothing alive.
   void Check(ParamId param, std::byte* data, int version) {
     ++coverage_.reads;
-    device_.Compute([=, numel = job_.numel(param)] {
+    self_.Compute(Reads(data, job_.numel(param) * 4), [=, numel = job_.numel(param)] {
       for (int64_t at = 0; at < numel; ++at) {
         ASSERT_EQ(Floats(data)[at], WeightValue(param, at, version)) << "parameter " << param;
       }
@@ -281,7 +296,7 @@ class Trainer {
   }
 
   void AddGradient(ParamId param) {
-    device_.Yield();
+    self_.Yield();
     ++coverage_.gradients;
     const int64_t numel = job_.numel(param);
     const int base = random_.Between(1, 100);
@@ -289,7 +304,7 @@ class Trainer {
       job_.sums[step_][param][at] += static_cast<float>(base + at) / 2;
     }
     const Buffer gradient = device_.Allocate(numel * 4);
-    device_.Compute([=, data = Floats(gradient.get())] {
+    self_.Compute(Writes(gradient.get(), numel * 4), [=, data = Floats(gradient.get())] {
       for (int64_t at = 0; at < numel; ++at) data[at] = static_cast<float>(base + at);
     });
     gradients_->Add({param, gradient, DType::kFloat32, 0.5});
@@ -303,7 +318,9 @@ class Trainer {
 
   Job& job_;
   const Layout& layout_;
-  SimulatedRank& device_;
+  SimulatedRank& self_;
+  Device& device_;
+  Transport& transport_;
   int rank_;
   Random random_;
   Coverage& coverage_;
@@ -317,10 +334,10 @@ class Trainer {
 
 }  // namespace
 
-void Simulate(int world, uint64_t seed, Coverage& coverage) {
+void Simulate(int world, uint64_t seed, Backend& backend, Coverage& coverage) {
   Random random(seed);
   Job job(world, random);
-  SimulateRanks(world, seed, [&](SimulatedRank& self, Transport& transport) {
+  SimulateRanks(world, seed, backend, [&](SimulatedRank& self, Transport& transport) {
     Trainer(job, self, transport, seed * 100 + transport.rank(), coverage).Run();
   });
 }

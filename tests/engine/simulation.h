@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "tests/engine/simulator.h"
+
 namespace freestep {
 
 // What a simulated job did, so that a test can tell that the hard cases came up.
@@ -15,6 +17,6 @@ struct Coverage {
 // Trains a random model on `world` ranks that each take routes of their own, and fails the current
 // test if a weight is ever wrong, the budget is exceeded without need, a gradient is not in the sum
 // exactly once, or the ranks deadlock. The same seed gives the same schedule.
-void Simulate(int world, uint64_t seed, Coverage& coverage);
+void Simulate(int world, uint64_t seed, Backend& backend, Coverage& coverage);
 
 }  // namespace freestep

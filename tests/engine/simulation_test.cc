@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "tests/engine/host_cluster.h"
 #include "tests/engine/local_job.h"
 #include "tests/engine/simulator.h"
 
@@ -15,7 +16,8 @@ TEST_P(DivergentJobs, NeverDeadlockHoldTheBudgetAndAddEachGradientOnce) {
   Coverage coverage;
   // 3,400 schedules in all, and the same effort for each size.
   for (int job = 0; job < 1008 / world && !HasFailure(); ++job) {
-    Simulate(world, 10'000 * world + job, coverage);
+    HostCluster cluster;
+    Simulate(world, 10'000 * world + job, cluster, coverage);
   }
   EXPECT_GT(coverage.reads, 10'000);
   EXPECT_GT(coverage.gradients, 10'000);

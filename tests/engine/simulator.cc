@@ -2,40 +2,11 @@
 
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <stdexcept>
 
-#include "engine/transport/peer_transport.h"
 #include "tests/engine/local_job.h"
 
 namespace freestep {
-namespace {
-
-// All ones is a NaN in every floating-point type.
-constexpr std::byte kPoison{0xff};
-
-// Lets other ranks run in the middle of an add, and so while its sender holds a lock.
-class PreemptedStream : public HostStream {
- public:
-  PreemptedStream(Simulator& simulator, int rank)
-      : HostStream(simulator.NewQueue(rank)), simulator_(simulator), rank_(rank) {}
-
-  void Add(std::vector<AddOp> ops) override {
-    // An add reads, and later writes: whatever another rank adds in between is lost.
-    std::vector<std::vector<float>> before;
-    before.reserve(ops.size());
-    for (const AddOp& op : ops) before.emplace_back(op.to, op.to + op.count);
-    simulator_.Preempt(rank_);
-    for (size_t at = 0; at < ops.size(); ++at) std::ranges::copy(before[at], ops[at].to);
-    HostStream::Add(std::move(ops));
-  }
-
- private:
-  Simulator& simulator_;
-  int rank_;
-};
-
-}  // namespace
 
 Simulator::Simulator(int world, uint64_t seed)
     : random_(seed), eagerness_(random_.Between(0, 4)), ranks_(world), running_(&ranks_.front()) {}
@@ -95,29 +66,8 @@ void Simulator::Switch(int rank) {
   Start(rank);
 }
 
-SimulatedRank::SimulatedRank(Simulator& simulator, int rank)
-    : simulator_(simulator),
-      rank_(rank),
-      compute_queue_(simulator.NewQueue(rank)),
-      compute_(compute_queue_) {}
-
-std::unique_ptr<Stream> SimulatedRank::NewStream() {
-  return std::make_unique<PreemptedStream>(simulator_, rank_);
-}
-
-Buffer SimulatedRank::Allocate(int64_t bytes) {
-  const auto reused = released_.find(bytes);
-  std::byte* data = reused != released_.end()
-                        ? released_.extract(reused).mapped()
-                        : memory_.emplace_back(std::max<int64_t>(bytes, 1), kPoison).data();
-  return {data, [this, bytes](std::byte* released) {
-            Compute([=] { std::fill_n(released, bytes, kPoison); });
-            released_.emplace(bytes, released);
-          }};
-}
-
-void SimulateRanks(int world, uint64_t seed,
-                   const std::function<void(SimulatedRank&, Transport&)>& body) {
+void SimulateGroup(int world, uint64_t seed, Backend& backend,
+                   const std::function<void(SimulatedRank&, std::shared_ptr<PeerGroup>)>& body) {
   Simulator simulator(world, seed);
   OnEachRank(world, [&](int rank, const PeerGroup::AllGather& all_gather) {
     SCOPED_TRACE(::testing::Message() << "seed " << seed << ", rank " << rank << " of " << world);
@@ -127,14 +77,21 @@ void SimulateRanks(int world, uint64_t seed,
       return messages;
     };
     try {
-      SimulatedRank self(simulator, rank);
-      PeerTransport transport(PeerGroup::Join(rank, all_gather_then_start, self, Seconds(1)), self,
-                              self);
-      body(self, transport);
+      const std::unique_ptr<SimulatedRank> self = backend.NewRank(simulator, rank);
+      body(*self, PeerGroup::Join(rank, all_gather_then_start, *self, Seconds(1)));
     } catch (const std::exception& error) {
       ADD_FAILURE() << error.what();
     }
     simulator.Finish(rank);
+  });
+}
+
+void SimulateRanks(int world, uint64_t seed, Backend& backend,
+                   const std::function<void(SimulatedRank&, Transport&)>& body) {
+  SimulateGroup(world, seed, backend, [&](SimulatedRank& self, std::shared_ptr<PeerGroup> group) {
+    const std::unique_ptr<Transport> transport = backend.Connect(std::move(group), self);
+    body(self, *transport);
+    transport->Leave();
   });
 }
 

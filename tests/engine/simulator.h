@@ -5,16 +5,16 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <random>
 #include <vector>
 
 #include "engine/device/device.h"
-#include "engine/device/host_stream.h"
 #include "engine/device/scheduler.h"
+#include "engine/transport/peer_group.h"
 #include "engine/transport/transport.h"
+#include "tests/engine/access.h"
 
 namespace freestep {
 
@@ -50,6 +50,10 @@ class Simulator {
   void Sleep(int rank, const std::atomic<uint32_t>& word, uint32_t seen);
   std::shared_ptr<WorkQueue> NewQueue(int rank);
 
+  Random& random() { return random_; }
+  // From 0, for streams that are as late as can be, to prompt ones.
+  int eagerness() const { return eagerness_; }
+
  private:
   struct Rank {
     std::condition_variable turn;
@@ -62,18 +66,17 @@ class Simulator {
   void Switch(int rank);
 
   Random random_;
-  int eagerness_;  // from streams that are as late as can be, to prompt ones
+  int eagerness_;
   std::deque<Rank> ranks_;
   std::mutex mutex_;
   Rank* running_;  // the only member that needs the mutex: the turn guards all others
   bool deadlocked_ = false;
 };
 
-// One rank's view of the simulator, as its scheduler and its device. Its compute stream is delayed
-// like any other. A released buffer is poisoned on that stream, and reused at once.
-class SimulatedRank : public Scheduler, public Device {
+// One rank's view of the simulator: its scheduler, its device, and its model's own work.
+class SimulatedRank : public Scheduler {
  public:
-  SimulatedRank(Simulator& simulator, int rank);
+  SimulatedRank(Simulator& simulator, int rank) : simulator_(simulator), rank_(rank) {}
 
   std::shared_ptr<WorkQueue> NewQueue() override { return simulator_.NewQueue(rank_); }
   void Sleep(const std::atomic<uint32_t>& word, uint32_t seen) override {
@@ -81,27 +84,34 @@ class SimulatedRank : public Scheduler, public Device {
   }
   void Wake(std::atomic<uint32_t>& /*word*/) override {}
   Seconds Elapsed() override { return {}; }
-
-  Stream& compute() override { return compute_; }
-  std::unique_ptr<Stream> NewStream() override;
-  Buffer Allocate(int64_t bytes) override;
-  void Trim(int64_t /*keep_bytes*/) override {}
-
   void Yield() { simulator_.Yield(rank_); }
-  // The model's own work.
-  void Compute(WorkQueue::Task kernel) { compute_queue_->Submit(std::move(kernel)); }
+
+  virtual Device& device() = 0;
+  // Queues a kernel of the model, which runs late, like all work of a stream.
+  virtual void Compute(const Access& access, WorkQueue::Task kernel) = 0;
+  // Queues a collective of the script's own, which all ranks do.
+  virtual void Collective() {}
 
  private:
   Simulator& simulator_;
   int rank_;
-  std::deque<std::vector<std::byte>> memory_;
-  std::multimap<int64_t, std::byte*> released_;
-  std::shared_ptr<WorkQueue> compute_queue_;
-  HostStream compute_;
 };
 
-// Runs `body` on each rank, over the real peer transport. An exception fails the current test.
-void SimulateRanks(int world, uint64_t seed,
+// The hardware of a simulated job.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  // Called before the rank's first turn, so it touches nothing shared.
+  virtual std::unique_ptr<SimulatedRank> NewRank(Simulator& simulator, int rank) = 0;
+  virtual std::unique_ptr<Transport> Connect(std::shared_ptr<PeerGroup> group,
+                                             SimulatedRank& self) = 0;
+};
+
+// Runs `body` on each rank. An exception fails the current test.
+void SimulateGroup(int world, uint64_t seed, Backend& backend,
+                   const std::function<void(SimulatedRank&, std::shared_ptr<PeerGroup>)>& body);
+// The same over the real peer transport.
+void SimulateRanks(int world, uint64_t seed, Backend& backend,
                    const std::function<void(SimulatedRank&, Transport&)>& body);
 
 }  // namespace freestep

@@ -1,0 +1,5 @@
+add_library(kernel_timing OBJECT kernels.cc)
+target_link_libraries(kernel_timing PUBLIC freestep_cuda)
+
+add_executable(kernel_bench)
+target_link_libraries(kernel_bench PRIVATE kernel_timing freestep_cuda freestep_kernels)

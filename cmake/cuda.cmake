@@ -1,0 +1,45 @@
+# Sets FREESTEP_WITH_CUDA, and either cuda_architectures or no_cuda_because.
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
+
+if(NOT FREESTEP_CUDA)
+  set(no_cuda_because "FREESTEP_CUDA was OFF")
+elseif(torch_cuda STREQUAL "None")
+  set(no_cuda_because "torch ${torch_version} has no CUDA")
+else()
+  # A remembered failure would outlast the installation of nvcc.
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)
+  endif()
+  # Where torch's extensions look.
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(no_cuda_because "nvcc was not found")
+  else()
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE about)
+    string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" about "${about}")
+    set(cuda_version ${CMAKE_MATCH_1})
+    # The first with kernel arguments of more than 4 KiB.
+    if(NOT cuda_version VERSION_GREATER_EQUAL 12.1)
+      set(no_cuda_because "nvcc ${cuda_version} is older than 12.1")
+      unset(CMAKE_CUDA_COMPILER CACHE)
+    endif()
+  endif()
+endif()
+
+if(no_cuda_because)
+  if(FREESTEP_CUDA AND NOT FREESTEP_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "freestep cannot be built with CUDA, since ${no_cuda_because}. It needs a "
+            "CUDA build of torch, and nvcc 12.1 or later on the PATH or under CUDA_HOME.")
+  endif()
+  message(WARNING "freestep is built for the CPU alone, since ${no_cuda_because}.")
+  set(FREESTEP_WITH_CUDA OFF)
+  return()
+endif()
+
+freestep_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" CMAKE_CUDA_ARCHITECTURES)
+string(REPLACE ";" " " cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+set(FREESTEP_WITH_CUDA ON)
