@@ -59,7 +59,7 @@ def lora(model: nn.Module, **options: Any) -> nn.Module:
     return adapted
 
 
-def sample(seed: int, words: int, patches_a_side: int = 0) -> Sample:
+def sample(seed: int, words: int, patches_a_side: int = 0, device: torch.device | str = "cpu") -> Sample:
     """Text, behind a picture unless `patches_a_side` is zero."""
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(2, WORDS, (words,), generator=generator)
@@ -70,4 +70,5 @@ def sample(seed: int, words: int, patches_a_side: int = 0) -> Sample:
             "pixel_values": torch.randn(patches, PIXELS_IN_A_PATCH, generator=generator),
             "image_grid_thw": torch.tensor([[1, patches_a_side, patches_a_side]]),
         }
-    return {"input_ids": ids[None], "labels": ids[None], "position_ids": torch.arange(len(ids))[None], **picture}
+    text = {"input_ids": ids[None], "labels": ids[None], "position_ids": torch.arange(len(ids))[None]}
+    return {name: tensor.to(device) for name, tensor in (text | picture).items()}

@@ -1,4 +1,4 @@
-# Sets FREESTEP_WITH_CUDA, and either cuda_architectures or no_cuda_because.
+# Sets FREESTEP_WITH_CUDA, and either cuda_version and cuda_architectures, or no_cuda_because.
 include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
 
 if(NOT FREESTEP_CUDA)
@@ -34,11 +34,14 @@ if(no_cuda_because)
   endif()
   message(WARNING "freestep is built for the CPU alone, since ${no_cuda_because}.")
   set(FREESTEP_WITH_CUDA OFF)
+  unset(cuda_version)
   return()
 endif()
 
 freestep_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" CMAKE_CUDA_ARCHITECTURES)
-string(REPLACE ";" " " cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+string(REGEX REPLACE "([0-9a-z]+)-real" "sm_\\1" cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+string(REGEX REPLACE "([0-9a-z]+)-virtual" "compute_\\1" cuda_architectures "${cuda_architectures}")
+string(REPLACE ";" " " cuda_architectures "${cuda_architectures}")
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)

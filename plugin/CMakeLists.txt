@@ -1,5 +1,8 @@
-Python_add_library(_native MODULE WITH_SOABI
+# All of the module but its tie to a GPU, which tests/gpu replaces for its rehearsal.
+add_library(freestep_plugin OBJECT
+  devices.cc
   flat_weights.cc
+  gate.cc
   gradient_sink.cc
   huge_pages.cc
   module.cc
@@ -9,12 +12,27 @@ Python_add_library(_native MODULE WITH_SOABI
   sharded_parameter.cc
   tensor_memory.cc)
 # pybind11 comes from torch's include folder too: the two must agree on it.
-target_include_directories(_native SYSTEM PRIVATE ${torch_folder}/include)
-target_link_directories(_native PRIVATE ${torch_folder}/lib)
-target_link_libraries(_native PRIVATE freestep_engine c10 torch_cpu torch_python)
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+target_include_directories(freestep_plugin SYSTEM PUBLIC ${torch_folder}/include)
+target_link_directories(freestep_plugin PUBLIC ${torch_folder}/lib)
+target_link_libraries(freestep_plugin PUBLIC freestep_engine Python::Module c10 torch_cpu torch_python)
+target_link_options(freestep_plugin PUBLIC LINKER:--exclude-libs,ALL LINKER:--as-needed)
 
-file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/torch_version.txt ${torch_version})
-install(TARGETS _native DESTINATION freestep COMPONENT python)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/torch_version.txt DESTINATION freestep COMPONENT python)
+Python_add_library(_native MODULE WITH_SOABI)
+target_link_libraries(_native PRIVATE freestep_plugin)
+if(FREESTEP_WITH_CUDA)
+  target_compile_definitions(freestep_plugin PRIVATE FREESTEP_WITH_CUDA)
+  target_link_libraries(freestep_plugin PUBLIC freestep_cuda)
+  target_sources(_native PRIVATE torch_gpu.cc)
+  target_link_libraries(_native PRIVATE freestep_kernels c10_cuda)
+endif()
+
+file(CONFIGURE OUTPUT build.json CONTENT [=[{
+  "torch": "@torch_version@",
+  "cuda": "@cuda_version@",
+  "architectures": "@cuda_architectures@",
+  "no_cuda_because": "@no_cuda_because@"
+}
+]=])
+install(TARGETS _native DESTINATION freestep COMPONENT native)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/build.json DESTINATION freestep COMPONENT python)
 install(FILES ${PROJECT_SOURCE_DIR}/python_shim/freestep.pth DESTINATION . COMPONENT python)

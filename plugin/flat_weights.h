@@ -22,7 +22,7 @@ class FlatWeights {
  private:
   std::shared_ptr<Runtime> runtime_;
   at::Tensor flat_;
-  Replica replica_;
+  std::unique_ptr<Replica> replica_;
 };
 
 }  // namespace freestep

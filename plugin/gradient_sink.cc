@@ -51,10 +51,11 @@ GradientSink::GradientSink(std::shared_ptr<Runtime> runtime, std::shared_ptr<con
 
 void GradientSink::Take(ParamId param, const at::Tensor& gradient) {
   const ParamInfo& info = layout_->model.params.at(param);
-  TORCH_CHECK(gradient.numel() == info.numel && gradient.is_cpu() && !gradient.is_complex(),
+  TORCH_CHECK(gradient.numel() == info.numel && gradient.device() == runtime_->torch_device() &&
+                  !gradient.is_complex(),
               "freestep: the gradient of ", info.name, " is ", gradient.toString(),
               gradient.sizes(), ", but at deepspeed.initialize the parameter had ", info.numel,
-              " elements of ", info.dtype);
+              " elements of ", info.dtype, " on ", runtime_->torch_device());
   const at::Tensor ready = ReadyToAdd(gradient);
   const std::lock_guard lock(mutex_);
   gradients_->Add({param, BufferOf(ready), DTypeOf(ready).value_or(DType::kFloat32),
@@ -80,7 +81,7 @@ void GradientSink::EndBackward() {
 at::Tensor GradientSink::Settle() {
   const std::lock_guard lock(mutex_);
   return FlatTensor(gradients_->Settle(), caffe2::TypeMeta::Make<float>(),
-                    gradients_->partition_numel());
+                    gradients_->partition_numel(), runtime_->torch_device());
 }
 
 void GradientSink::Clear() {

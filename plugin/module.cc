@@ -5,12 +5,15 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "engine/device/host_memory.h"
 #include "engine/gradients/sum_plan.h"
 #include "engine/layout/units.h"
+#include "plugin/devices.h"
 #include "plugin/flat_weights.h"
 #include "plugin/gradient_sink.h"
 #include "plugin/huge_pages.h"
@@ -52,13 +55,29 @@ void DefineLayout(py::module_& module) {
 
 void DefineRuntime(py::module_& module) {
   using Exchange = std::function<std::vector<std::string>(py::bytes)>;
+  py::enum_<Placement>(module, "Placement")
+      .value("DEVICE", Placement::kDevice)
+      .value("HOST", Placement::kHost);
   Shared<Runtime>(module, "Runtime")
-      .def(py::init([](int rank, int world, const Exchange& exchange, double timeout_seconds) {
-        const auto all_gather = [&](const std::string& own) { return exchange(py::bytes(own)); };
-        return std::make_shared<Runtime>(rank, world, all_gather, timeout_seconds);
+      .def(py::init([](int rank, int world, c10::Device device, std::optional<Placement> placement,
+                       double timeout_seconds, const Exchange& exchange) {
+        const auto all_gather = [&](const std::string& own) {
+          const py::gil_scoped_acquire gil;
+          return exchange(py::bytes(own));
+        };
+        const py::gil_scoped_release released;
+        return Runtime::Join({rank, world, device, placement, Seconds(timeout_seconds)},
+                             all_gather);
       }))
       .def_property_readonly("transport",
                              [](Runtime& runtime) { return runtime.transport().name(); });
+  module.def("supported_devices", [] {
+    std::vector<std::string> names;
+    for (const c10::DeviceType type : SupportedDevices()) names.push_back(c10::Device(type).str());
+    return names;
+  });
+  module.def("available_host_bytes", [] { return AvailableHostBytes(); });
+  module.def("lockable_host_memory", &LockableHostMemory);
   module.def("advise_huge_pages", &AdviseHugePages);
 }
 

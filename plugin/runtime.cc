@@ -2,11 +2,15 @@
 
 #include <ATen/Parallel.h>
 #include <pybind11/pybind11.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <utility>
 
-#include "engine/device/host_device.h"
-#include "engine/transport/peer_transport.h"
+#include "engine/device/accelerator.h"
+#include "engine/transport/peer_probe.h"
+#include "plugin/devices.h"
+#include "plugin/gate.h"
 
 namespace py = pybind11;
 
@@ -24,14 +28,44 @@ class InterruptibleScheduler : public ThreadScheduler {
   }
 };
 
+// GPU memory ends with its process, and other ranks may still be evaluating or saving from it. A
+// process that fails must not linger, though: its exit is how a launcher learns to end the job.
+// Only on_exit tells the two apart.
+void LeaveOnExit(std::shared_ptr<Runtime> runtime) {
+  struct Leaver {
+    std::shared_ptr<Runtime> runtime;
+    pid_t process = getpid();
+  };
+  const auto leave = [](int status, void* argument) {
+    const Leaver& leaver = *static_cast<Leaver*>(argument);
+    if (status == 0 && leaver.process == getpid()) leaver.runtime->transport().Leave();
+  };
+  on_exit(leave, new Leaver{std::move(runtime)});
+}
+
 }  // namespace
 
-Runtime::Runtime(int rank, int world, const PeerGroup::AllGather& all_gather,
-                 double timeout_seconds)
-    : scheduler_(std::make_unique<InterruptibleScheduler>(world * at::get_num_threads())),
-      device_(std::make_unique<HostDevice>(*scheduler_)) {
-  auto group = PeerGroup::Join(rank, all_gather, *scheduler_, Seconds(timeout_seconds));
-  transport_ = std::make_unique<PeerTransport>(std::move(group), *device_, *scheduler_);
+std::shared_ptr<Runtime> Runtime::Join(const Options& options,
+                                       const PeerGroup::AllGather& all_gather) {
+  std::shared_ptr<Runtime> runtime(new Runtime(options, all_gather));
+  GateCollectives(std::shared_ptr<Transport>(runtime, runtime->transport_.get()));
+  if (!options.device.is_cpu()) LeaveOnExit(runtime);
+  return runtime;
+}
+
+Runtime::Runtime(const Options& options, const PeerGroup::AllGather& all_gather)
+    : torch_device_(options.device),
+      scheduler_(std::make_unique<InterruptibleScheduler>(
+          options.device.is_cpu() ? options.world * at::get_num_threads() : 0)),
+      device_(MakeDevice(options.device, *scheduler_)),
+      transport_(
+          ConnectPeers(PeerGroup::Join(options.rank, all_gather, *scheduler_, options.timeout),
+                       *device_, *scheduler_, options.placement)) {}
+
+bool Runtime::HasRoomForACopy(int64_t bytes) {
+  constexpr int64_t kMargin = int64_t{256} << 20;
+  Accelerator* accelerator = device_->accelerator();
+  return accelerator == nullptr || accelerator->FreeBytes() >= bytes + kMargin;
 }
 
 }  // namespace freestep

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <c10/core/Device.h>
+
+#include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "engine/device/device.h"
 #include "engine/device/scheduler.h"
@@ -13,13 +17,29 @@ namespace freestep {
 // that ranks which step different engines get an error, where separate ones would deadlock.
 class Runtime {
  public:
-  // Collective.
-  Runtime(int rank, int world, const PeerGroup::AllGather& all_gather, double timeout_seconds);
+  struct Options {
+    int rank;
+    int world;
+    c10::Device device;
+    std::optional<Placement> placement;  // without one, a probe chooses
+    Seconds timeout;
+  };
 
+  // Collective. Call it without the GIL.
+  static std::shared_ptr<Runtime> Join(const Options& options,
+                                       const PeerGroup::AllGather& all_gather);
+
+  c10::Device torch_device() const { return torch_device_; }
   Device& device() { return *device_; }
   Transport& transport() { return *transport_; }
 
+  // False if weights of this size must wait in host memory while their new home is allocated.
+  bool HasRoomForACopy(int64_t bytes);
+
  private:
+  Runtime(const Options& options, const PeerGroup::AllGather& all_gather);
+
+  c10::Device torch_device_;
   std::unique_ptr<Scheduler> scheduler_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Transport> transport_;

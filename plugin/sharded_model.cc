@@ -54,9 +54,10 @@ std::shared_ptr<ShardedModel> ShardedModel::Adopt(
     const std::vector<Source>& sources, const std::vector<std::vector<ParamId>>& contiguous,
     Budget budget, const std::shared_ptr<GradientSink>& sink, const std::string& name) {
   std::shared_ptr<ShardedModel> model(new ShardedModel(std::move(runtime), std::move(layout)));
+  const bool offload = model->ChooseShardDevice(sources);
   model->weights_ = WithoutGil([&] {
-    return Weights::Create(model->layout_, contiguous, budget, name, model->runtime_->device(),
-                           model->runtime_->transport());
+    return Weights::Create(model->layout_, {name, budget, contiguous, offload},
+                           model->runtime_->device(), model->runtime_->transport());
   });
   for (ParamId param = 0; param < std::ssize(sources); ++param) {
     const Source& source = sources[param];
@@ -176,14 +177,15 @@ bool ShardedModel::IsCurrent(const Lease& lease) const {
 
 void ShardedModel::Gather(const std::vector<ParamId>& params) {
   const c10::InferenceMode normal_tensors(false);
+  const c10::Device device = runtime_->torch_device();
   ReleaseLingering();
   for (const ParamId param : params) {
     if (gathered_.at(param)) continue;
     const ParamInfo& info = layout_->model.params[param];
     const int64_t bytes = info.numel * info.element_bytes;
-    const Buffer copy = BufferOf(at::empty({bytes}, shards_.at(param).options().dtype(at::kByte)));
+    const Buffer copy = BufferOf(at::empty({bytes}, at::dtype(at::kByte).device(device)));
     weights().Gather(param, copy.get());
-    params_[param].Bind(StorageOf({copy, {}}, bytes), 0);
+    params_[param].Bind(StorageOf({copy, {}}, bytes, device), 0);
     gathered_[param] = true;
     --not_gathered_[layout_->BlockOf(param)];
   }
@@ -224,6 +226,7 @@ void ShardedModel::PartitionAll() {
 void ShardedModel::EvictAll() {
   PartitionAll();
   weights().EvictIdle();
+  weights_->ExposeAll();
 }
 
 void ShardedModel::Quiesce(const std::vector<ParamId>& params, const std::string& reason,
@@ -251,7 +254,7 @@ void ShardedModel::Publish(const std::string& reason) {
 }
 
 void ShardedModel::AbandonWrite() {
-  weights().EndWrite();
+  weights().AbandonWrite();
   BindBlocksInUse();
 }
 
@@ -278,6 +281,18 @@ Weights& ShardedModel::weights() {
   return *weights_;
 }
 
+bool ShardedModel::ChooseShardDevice(const std::vector<Source>& sources) {
+  const auto on_host = [](const Source& source) { return source.shard.is_cpu(); };
+  shard_device_ = std::ranges::any_of(sources, on_host) ? c10::kCPU : runtime_->torch_device();
+  if (shard_device_ != runtime_->torch_device()) return true;
+  int64_t bytes = 0;
+  for (const Source& source : sources) bytes += static_cast<int64_t>(source.shard.nbytes());
+  if (!runtime_->HasRoomForACopy(bytes)) {
+    for (const Source& source : sources) source.shard.set_data(source.shard.cpu());
+  }
+  return false;
+}
+
 bool ShardedModel::IsInPlace(ParamId param) const {
   return shards_[param].numel() == 0 || shards_[param].data_ptr() == weights_->shard(param).get();
 }
@@ -285,7 +300,8 @@ bool ShardedModel::IsInPlace(ParamId param) const {
 void ShardedModel::MoveShards(const std::vector<ParamId>& run) {
   int64_t numel = 0;
   for (const ParamId param : run) numel += shards_.at(param).numel();
-  const at::Tensor flat = FlatTensor(weights_->shard(run.at(0)), shards_[run[0]].dtype(), numel);
+  const at::Tensor flat =
+      FlatTensor(weights_->shard(run.at(0)), shards_[run[0]].dtype(), numel, shard_device_);
   int64_t offset = 0;
   for (const ParamId param : run) {
     at::Tensor& shard = shards_[param];
@@ -403,7 +419,8 @@ void ShardedModel::EndCall(size_t index) {
 }
 
 c10::Storage ShardedModel::StorageOfUnit(UnitId unit) {
-  return StorageOf({weights_->buffer(unit), weak_from_this(), unit}, layout_->units[unit].bytes);
+  return StorageOf({weights_->buffer(unit), weak_from_this(), unit}, layout_->units[unit].bytes,
+                   runtime_->torch_device());
 }
 
 }  // namespace freestep

@@ -36,7 +36,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   };
 
   // Collective. Moves each `shard` into shared memory, those in each list of `contiguous` into one
-  // storage. Gradients of trainable parameters go to `sink`, and all others are dropped.
+  // storage, and all to the host if any is there. Gradients of trainable parameters go to `sink`,
+  // and all others are dropped.
   static std::shared_ptr<ShardedModel> Adopt(
       std::shared_ptr<Runtime> runtime, std::shared_ptr<const Layout> layout,
       const std::vector<Source>& sources, const std::vector<std::vector<ParamId>>& contiguous,
@@ -101,6 +102,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   ShardedModel(std::shared_ptr<Runtime> runtime, std::shared_ptr<const Layout> layout);
 
   Weights& weights();
+  // Also makes room there. True if the shards are offloaded.
+  bool ChooseShardDevice(const std::vector<Source>& sources);
   bool IsInPlace(ParamId param) const;
   void MoveShards(const std::vector<ParamId>& run);
   void WriteShards(const std::vector<ParamId>& params);
@@ -119,6 +122,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   std::unique_ptr<Weights> weights_;  // null once closed
   std::deque<ShardedParameter> params_;
   std::vector<at::Tensor> shards_;
+  c10::Device shard_device_ = c10::kCPU;
   std::vector<bool> gathered_;       // by parameter
   std::vector<int> not_gathered_;    // by block
   std::vector<Call> calls_;          // innermost last

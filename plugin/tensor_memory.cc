@@ -13,16 +13,16 @@ void Delete(void* owner) {
 }
 
 template <class Owner>
-c10::Storage OwningStorage(std::byte* data, int64_t bytes, Owner owner) {
-  c10::DataPtr pointer(data, new Owner(std::move(owner)), Delete<Owner>, c10::kCPU);
+c10::Storage OwningStorage(std::byte* data, int64_t bytes, c10::Device device, Owner owner) {
+  c10::DataPtr pointer(data, new Owner(std::move(owner)), Delete<Owner>, device);
   return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(pointer)};
 }
 
 }  // namespace
 
-c10::Storage StorageOf(Lease lease, int64_t bytes) {
+c10::Storage StorageOf(Lease lease, int64_t bytes, c10::Device device) {
   std::byte* data = lease.buffer.get();
-  return OwningStorage(data, bytes, std::move(lease));
+  return OwningStorage(data, bytes, device, std::move(lease));
 }
 
 const Lease* FindLease(const at::Tensor& tensor) {
@@ -56,10 +56,11 @@ at::Tensor View::On(c10::Storage storage) const {
   return tensor;
 }
 
-at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel) {
+at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel, c10::Device device) {
   std::byte* data = buffer.get();
   const int64_t bytes = numel * static_cast<int64_t>(dtype.itemsize());
-  return View::Contiguous(dtype, numel, 0).On(OwningStorage(data, bytes, std::move(buffer)));
+  return View::Contiguous(dtype, numel, 0)
+      .On(OwningStorage(data, bytes, device, std::move(buffer)));
 }
 
 Buffer BufferOf(const at::Tensor& tensor) {

@@ -21,7 +21,7 @@ struct Lease {
   UnitId unit = 0;
 };
 
-c10::Storage StorageOf(Lease lease, int64_t bytes);
+c10::Storage StorageOf(Lease lease, int64_t bytes, c10::Device device);
 
 // Null unless `tensor` views a storage from StorageOf.
 const Lease* FindLease(const at::Tensor& tensor);
@@ -43,7 +43,7 @@ struct View {
 
 // A one-dimensional tensor with a storage of exactly its own size, since torch.save writes
 // storages.
-at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel);
+at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel, c10::Device device);
 
 // Zero for an inference tensor, which counts no changes.
 inline uint32_t VersionOf(const c10::VariableVersion& counter) {

@@ -23,9 +23,24 @@ class Layout:
     @property
     def site_modules(self) -> list[int]: ...
 
+class Placement(Enum):
+    DEVICE = 0
+    HOST = 1
+
+def supported_devices() -> list[str]: ...
+def available_host_bytes() -> int: ...
+def lockable_host_memory() -> str: ...
+
 class Runtime:
     def __init__(
-        self, rank: int, world: int, all_gather: Callable[[bytes], list[bytes]], timeout_seconds: float, /
+        self,
+        rank: int,
+        world: int,
+        device: torch.device,
+        placement: Placement | None,
+        timeout_seconds: float,
+        all_gather: Callable[[bytes], list[bytes]],
+        /,
     ) -> None: ...
     @property
     def transport(self) -> str: ...

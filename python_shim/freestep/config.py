@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,10 @@ class ConfigError(ValueError):
 @dataclasses.dataclass(frozen=True)
 class Options:
     enabled: bool = True
+    placement: str = "auto"
+
+
+CHOICES = {"placement": ("auto", "device", "host")}
 
 
 def read_options(ds_config: Mapping[str, Any]) -> Options:
@@ -49,6 +54,9 @@ def _parse(section: object) -> Options:
         if key not in defaults:
             [nearest] = difflib.get_close_matches(str(key).lower(), defaults, n=1, cutoff=0)
             raise ConfigError(f'unknown key "{key}" under "{KEY}"; the nearest valid key is "{nearest}"')
+        if key in CHOICES and value not in CHOICES[key]:
+            choices = ", ".join(map(json.dumps, CHOICES[key]))
+            raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be one of {choices}')
         if type(value) is not (wanted := type(defaults[key])):
             raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be a {wanted.__name__}, without quotes')
     return Options(**section)

@@ -1,16 +1,15 @@
 """Loads the C++ module, which works only with the torch that it was built against."""
 
-from importlib import resources
-
 import torch
 
-_BUILT_FOR = resources.files("freestep").joinpath("torch_version.txt").read_text()
-if torch.__version__ != _BUILT_FOR:
+from freestep import build
+
+if torch.__version__ != build.TORCH:
     raise ImportError(
-        f"freestep was built for torch {_BUILT_FOR}, but torch {torch.__version__} is installed. Build it again: "
-        "pip install --force-reinstall --no-deps --no-cache-dir <the freestep folder or URL>"
+        f"freestep was built for torch {build.TORCH}, but torch {torch.__version__} is installed. "
+        f"Build it again: {build.REBUILD}"
     )
 
-from freestep import _native as native  # noqa: E402
+from freestep import _native as native
 
 __all__ = ["native"]

@@ -11,14 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import deepspeed
+import torch
 import torch.distributed as dist
+from torch.utils import _pytree
+
+from freestep import local_job
 
 PATIENCE_SECONDS = 240
 
-# Ranks are forked from a process that has done the slow imports.
+# Where this process computes: the accelerator in a rank, and the CPU in the test that starts it.
+device = torch.device("cpu")
+
+# Ranks are forked from a process that has done the slow imports. Most of those start CUDA, which no fork survives.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["freestep.adapters.engine", "peft", "pytest", "torch.utils.cpp_extension", "transformers.trainer"]
+    ["torch"]
+    if deepspeed.get_accelerator().device_name() == "cuda"
+    else ["freestep.adapters.engine", "peft", "pytest", "torch.utils.cpp_extension", "transformers.trainer"]
 )
 
 
@@ -29,21 +38,22 @@ class Outcome:
 
 
 def _rank_main(rank, world, environment, timeout, folder, function, args):
+    global device
     faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     try:
-        store = dist.FileStore(str(folder / "store"), world)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
-        deepspeed.init_distributed("gloo", verbose=False)
+        device = local_job.join(store=dist.FileStore(str(folder / "store"), world))
+        torch.backends.cudnn.allow_tf32 = False
         dist.barrier()
-        dist.set_timeout(datetime.timedelta(seconds=timeout))
-        outcome = Outcome(value=function(*args))
+        if timeout:
+            dist.set_timeout(datetime.timedelta(seconds=timeout))
+        outcome = Outcome(value=_pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args)))
     except BaseException:
         outcome = Outcome(error=traceback.format_exc())
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def outcomes(world, function, *args, timeout=PATIENCE_SECONDS, **environment):
+def outcomes(world, function, *args, timeout=None, **environment):
     """How each rank ended. No launcher ends the survivors of a failure."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -16,7 +16,7 @@ ROOMY = {"stage3_max_live_parameters": 100_000, "stage3_param_persistence_thresh
 
 
 def mixed_loss(forward, model, key):
-    return forward(**models.sample(key, 6 + key % 5, 4 * (key % 2))).loss
+    return forward(**models.sample(key, 6 + key % 5, 4 * (key % 2), ranks.device)).loss
 
 
 def vl_lora(reentrant):
@@ -54,7 +54,9 @@ def test_from_pretrained_under_zero_init(tmp_path):
 
 
 def generate(model, length):
-    return model.generate(models.sample(length, 5)["input_ids"], max_new_tokens=length, use_cache=True).tolist()
+    return model.generate(
+        models.sample(length, 5, 0, ranks.device)["input_ids"], max_new_tokens=length, use_cache=True
+    ).tolist()
 
 
 tied_llama = partial(models.llama, 64, 4, tie_word_embeddings=True)

@@ -5,13 +5,14 @@ import random
 import torch
 from torch import nn
 
+import ranks
 from training import Case
 
 WIDTH = 7  # no world size but 1 divides any parameter evenly
 
 
 def inputs(key, rows=3):
-    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(key))
+    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(key)).to(ranks.device)
 
 
 class Layer(nn.Module):

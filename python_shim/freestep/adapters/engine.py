@@ -19,6 +19,7 @@ from freestep.adapters import comm, support
 from freestep.adapters.parameter_offload import ParameterOffload
 from freestep.adapters.stage2 import Stage2Optimizer
 from freestep.adapters.stage3 import Stage3Optimizer
+from freestep.config import read_options
 
 ACTIVE: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -53,7 +54,7 @@ class Engine(stock.DeepSpeedEngine):
 
     def _configure_zero_optimizer(self, optimizer: Any) -> Any:
         support.check_built(self, optimizer)
-        peers, name = runtime.join()
+        peers, name = runtime.join(self.device, read_options(self._config._param_dict))
         comm.unlink_all_reduce_buffer()
         stage2 = functools.partial(Stage2Optimizer, peers, name, self.module)
         stage3 = functools.partial(Stage3Optimizer, peers, name)
@@ -63,6 +64,10 @@ class Engine(stock.DeepSpeedEngine):
             mock.patch.multiple(stock_stage3, DeepSpeedZeroOptimizer_Stage3=stage3),
         ):
             result = super()._configure_zero_optimizer(optimizer)
+        if self.device.type == "cuda":
+            # Where the weights were before they moved is of no use to anyone, least of all if it is pinned.
+            torch.cuda.empty_cache()
+            torch._C._host_emptyCache()
         ACTIVE.add(self)
         if dist.get_rank() == 0:
             # DeepSpeed's logger hides anything below a warning.

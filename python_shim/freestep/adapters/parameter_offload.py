@@ -20,7 +20,7 @@ _OPEN: dict[native.ShardedModel, "ParameterOffload"] = {}
 
 
 class ParameterOffload(DeepSpeedZeRoOffload):
-    """After the constructor, `describe` and then `adopt` take the parameters over from stock."""
+    """After the constructor, `claim`, `describe` and `adopt` take the parameters over from stock."""
 
     layout: Layout
     sharded: native.ShardedModel
@@ -37,7 +37,7 @@ class ParameterOffload(DeepSpeedZeRoOffload):
     @classmethod
     def without_optimizer(cls, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> "ParameterOffload":
         self = cls(runtime, name, *args, **kwargs)
-        self.release_from_other_engines(())
+        self.claim(())
         self.describe(())
         self.adopt((), None)
         return self
@@ -46,7 +46,19 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         for module in self.module.modules():
             module._parameters = module.__dict__.pop("_original_parameters")
 
-    def release_from_other_engines(self, trainable: Sequence[Any]) -> None:
+    def claim(self, trainable: Sequence[Any]) -> None:
+        """Leaves the shards that this engine will own on one device, and in no other engine's use."""
+        self._release_from_other_engines(trainable)
+        shards = [param.ds_tensor for param in self._unclaimed()]
+        # Under offload, stock still keeps the shards of persistent parameters on the GPU.
+        if self.offload_device is not None or any(shard.is_cpu for shard in shards):
+            for shard in shards:
+                shard.data = shard.cpu()
+
+    def _unclaimed(self) -> list[Any]:
+        return [param for param in self.module.parameters() if not native.find(param)]
+
+    def _release_from_other_engines(self, trainable: Sequence[Any]) -> None:
         """An earlier engine of the same model gives way to one that trains it, as after `Trainer.evaluate()`.
 
         Frozen parameters that two models share stay with the first.
@@ -63,8 +75,8 @@ class ParameterOffload(DeepSpeedZeRoOffload):
                 earlier.destroy()
 
     def describe(self, trainable: Sequence[Any]) -> Layout:
-        params = [param for param in self.module.parameters() if not native.find(param)]
-        self.layout = Layout(self.module, params, trainable, self._persistent, self._max_available_parameters_in_numel)
+        budget = self._max_available_parameters_in_numel
+        self.layout = Layout(self.module, self._unclaimed(), trainable, self._persistent, budget)
         return self.layout
 
     def adopt(self, contiguous: Sequence[Sequence[Any]], gradients: native.GradientSink | None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from typing import Any
+from unittest import mock
 
 import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
@@ -18,16 +19,18 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
     def __init__(self, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> None:
         self._runtime, self._name = runtime, name
         self._stepping = False
-        # Without contiguous gradients, stock allocates no bucket.
-        super().__init__(*args, **kwargs | {"contiguous_gradients": False})
+        # Without these, stock allocates no bucket and makes no stream.
+        super().__init__(*args, **kwargs | {"contiguous_gradients": False, "overlap_comm": False})
 
     def initialize_ds_offload(self, **kwargs: Any) -> ParameterOffload:
         return ParameterOffload(self._runtime, self._name, **kwargs)
 
     def _create_fp16_partitions_with_defragmentation(self, groups: list[dict[str, Any]]) -> None:
         weights = self.parameter_offload
-        weights.release_from_other_engines([param for group in groups for param in group["params"]])
-        super()._create_fp16_partitions_with_defragmentation(groups)
+        weights.claim([param for group in groups for param in group["params"]])
+        # Offloaded shards too go into one buffer a dtype. Stock's other way would pin memory that is never used.
+        with mock.patch.object(self, "offload_param", False):
+            super()._create_fp16_partitions_with_defragmentation(groups)
         self._trainable = list(itertools.chain.from_iterable(self.fp16_groups))
         layout = weights.describe(self._trainable)
         self.gradients = native.GradientSink.striped(
@@ -39,11 +42,13 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
             self._name,
         )
         runs = {dtype: [p for p in self._trainable if p.ds_tensor.dtype == dtype] for dtype in self.lp_param_buffers}
+        # The step writes the shards through these buffers, so they move too. Meanwhile they must hold no memory.
+        self.fp16_partitioned_groups_flat.clear()
+        for buffer in self.lp_param_buffers.values():
+            buffer.set_()
         weights.adopt(list(runs.values()), self.gradients)
-        # The step points every shard back into these buffers, so they move with the shards.
         for dtype, run in runs.items():
             self.lp_param_buffers[dtype].set_(run[0].ds_tensor.untyped_storage())
-        self.fp16_partitioned_groups_flat.clear()
         self._set_fp16_partitioned_groups_flat()
 
     def _setup_for_real_optimizer(self) -> None:
@@ -57,6 +62,11 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
 
     def _unflatten_partitioned_parameters(self, sub_group_id: int) -> None:
         """The shards are views of the flat buffer already."""
+
+    def _prepare_fp32_grad_for_sub_group(self, sub_group_id: int) -> None:
+        """Stock also records a stream on the sums, which torch's cudaMallocAsync back end rejects as not its own."""
+        master = self.fp32_partitioned_groups_flat[sub_group_id]
+        master.grad = self.averaged_gradients[sub_group_id][0].to(master.dtype)
 
     def step(self, closure: Any = None) -> None:
         partition = self.gradients.settle()

@@ -8,11 +8,18 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime.pipe.module import PipelineModule
 
+from freestep import build
 from freestep.config import ConfigError
+from freestep.native import native
 
 
 def check(config: Any, arguments: dict[str, Any]) -> None:
     """Raises if the engine that `deepspeed.initialize` is about to make cannot run on freestep."""
+    if get_accelerator().device_name() == "cuda" and not build.CUDA:
+        raise ConfigError(
+            f"this job runs on a GPU, but freestep was built without CUDA, since {build.NO_CUDA_BECAUSE}. "
+            + build.REBUILD_WITH_CUDA
+        )
     _refuse([*_refused_settings(config), *_refused_arguments(arguments)])
 
 
@@ -33,8 +40,8 @@ def _refuse(refused: list[str]) -> None:
         )
 
 
-def _offloads(section: Any) -> bool:
-    return section is not None and section.device != "none"
+def _offload_device(section: Any) -> Any:
+    return "none" if section is None else section.device
 
 
 def _refused_settings(config: Any) -> Iterator[str]:
@@ -42,8 +49,8 @@ def _refused_settings(config: Any) -> Iterator[str]:
     writer = config.checkpoint_config["writer"]
     settings = {
         f"zero_optimization.stage {int(zero.stage)} (it must be 2 or 3)": zero.stage < 2,
-        "zero_optimization.offload_optimizer": _offloads(zero.offload_optimizer),
-        "zero_optimization.offload_param": zero.stage == 3 and _offloads(zero.offload_param),
+        "zero_optimization.offload_optimizer": _offload_device(zero.offload_optimizer) != "none",
+        "zero_optimization.offload_param to nvme": zero.stage == 3 and _offload_device(zero.offload_param) == "nvme",
         "zero_optimization.zenflow": zero.zenflow is not None,
         "zero_optimization.reflow": zero.reflow is not None,
         "zero_optimization.zero_hpz_partition_size": zero.zero_hpz_partition_size > 1,
@@ -69,8 +76,8 @@ def _refused_settings(config: Any) -> Iterator[str]:
 
 def _refused_arguments(arguments: dict[str, Any]) -> Iterator[str]:
     model = arguments["model"]
-    if (device := get_accelerator().device_name()) != "cpu":
-        yield f"the {device} accelerator (this release runs on the CPU, with DS_ACCELERATOR=cpu)"
+    if (device := get_accelerator().device_name()) not in native.supported_devices():
+        yield f"the {device} accelerator"
     if isinstance(model, PipelineModule):
         yield "pipeline parallelism (PipelineModule)"
     elif arguments.get("mpu") is not None:

@@ -1,0 +1,48 @@
+#include "plugin/devices.h"
+
+#include <ATen/record_function.h>
+
+#include <string>
+
+#include "engine/device/host_device.h"
+
+#ifdef FREESTEP_WITH_CUDA
+#include "engine/device/cuda/cuda_device.h"
+#include "plugin/torch_gpu.h"
+#endif
+
+namespace freestep {
+namespace {
+
+template <class Base>
+class Profiled : public Base {
+ public:
+  using Base::Base;
+
+  void Trace(const std::string& label, absl::FunctionRef<void()> work) override {
+    RECORD_USER_SCOPE(label);
+    Base::Trace(label, work);
+  }
+};
+
+}  // namespace
+
+std::vector<c10::DeviceType> SupportedDevices() {
+#ifdef FREESTEP_WITH_CUDA
+  return {c10::kCPU, GpuType()};
+#else
+  return {c10::kCPU};
+#endif
+}
+
+std::unique_ptr<Device> MakeDevice(c10::Device device, Scheduler& scheduler) {
+#ifdef FREESTEP_WITH_CUDA
+  if (device.type() == GpuType()) {
+    return std::make_unique<Profiled<cuda::CudaDevice>>(TorchFramework(device.index()));
+  }
+#endif
+  TORCH_CHECK(device.is_cpu(), "freestep: this build cannot run on ", device);
+  return std::make_unique<Profiled<HostDevice>>(scheduler);
+}
+
+}  // namespace freestep

@@ -1,0 +1,3 @@
+from freestep.cli import main
+
+main()
