@@ -40,7 +40,7 @@ def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def _fsdp2(model: nn.Module, work: Workload) -> Trainer:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
     for layer in _layers(model):
         fsdp.fully_shard(layer, mesh=mesh, reshard_after_forward=work.stage == 3)
     fsdp.fully_shard(model, mesh=mesh, reshard_after_forward=False)
@@ -72,6 +72,7 @@ def _deepspeed(engine: str, model: nn.Module, work: Workload, width: int) -> Tra
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": work.micro_batches,
         "gradient_clipping": 0,
+        "bf16": {"enabled": next(model.parameters()).dtype == torch.bfloat16},
     }
     if engine == "stock-leaf":
         deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in _layers(model)}))

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from bench import models
@@ -18,11 +19,12 @@ class Workload:
     micro_batches: int = 2
     new_tokens: int = 0  # if any, it generates and does not train
 
-    def sample(self, seed: int, always_picture: bool) -> models.Sample:
+    def sample(self, seed: int, always_picture: bool, scale: int, device: torch.device) -> models.Sample:
         """With `always_picture`, plain text gets the smallest picture there is: the usual way to keep ranks in step."""
         draw = random.Random(seed)
         words, has_picture = draw.randint(*self.words), draw.random() < self.pictures
-        return models.sample(seed, words, 10 if has_picture else 2 * (always_picture and self.pictures > 0))
+        side = 10 * scale if has_picture else 2 * (always_picture and self.pictures > 0)
+        return models.sample(seed, words * scale**2, side, device)
 
 
 def _vl_lora(width: int, depth: int) -> nn.Module:

@@ -97,6 +97,9 @@ void ShardedParameter::Bind(c10::Storage storage, int64_t offset) {
 }
 
 void ShardedParameter::Unbind() {
+  // After `parameter.data = parameter.data.cpu()`, a new storage alone would leave it the CPU's
+  // kernels.
+  if (tensor_.device() != no_storage_.device()) tensor_.set_data(empty_.On(no_storage_));
   empty_.Assign(tensor_, no_storage_);
   if (std::exchange(bound_, false)) SetClass(object_, empty_class_);
 }

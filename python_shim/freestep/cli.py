@@ -6,7 +6,7 @@ import sys
 from freestep.config import CHOICES
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
     return number
@@ -24,7 +24,7 @@ def main() -> None:
 
     about = "describe this machine and installation, and train a tiny job on it"
     doctor = commands.add_parser("doctor", help=about, description=about)
-    doctor.add_argument("--ranks", type=_positive, help="of the job (default: one for each GPU, or else 2)")
+    doctor.add_argument("--ranks", type=positive, help="of the job (default: one for each GPU, or else 2)")
     doctor.add_argument("--placement", choices=CHOICES["placement"], default="auto", help="as in the config")
     doctor.set_defaults(run=_doctor)
 

@@ -23,7 +23,7 @@ def warmed_up():
 def rewrite(model):
     with torch.no_grad():
         model.layers[0].linear.weight.mul_(2)
-        model.layers[3].gain.data = torch.ones(7)
+        model.layers[3].gain.data = torch.ones(7, device=ranks.device)
 
 
 def _written_by_the_last_rank():
@@ -35,12 +35,38 @@ def _written_by_the_last_rank():
     return engine(inputs(0)).detach()
 
 
-@pytest.mark.parametrize("world", [1, 3])
-def test_a_write_by_the_modifier_reaches_every_rank(world):
+def assert_rewritten(outputs):
     model = seeded(Routed)
     rewrite(model)
-    for output in ranks.run(world, _written_by_the_last_rank):
+    for output in outputs:
         torch.testing.assert_close(output, model(inputs(0)))
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_a_write_by_the_modifier_reaches_every_rank(world):
+    assert_rewritten(ranks.run(world, _written_by_the_last_rank))
+
+
+def _shards_written_directly():
+    model, engine, _ = warmed_up()
+    dist.barrier()
+    for param in model.parameters():
+        param.ds_tensor.mul_(0.5)
+    engine.empty_partition_cache()
+    dist.barrier()
+    return engine(inputs(0)).detach()
+
+
+def assert_halved(outputs):
+    model = seeded(Routed)
+    for param in model.parameters():
+        param.data.mul_(0.5)
+    for output in outputs:
+        torch.testing.assert_close(output, model(inputs(0)))
+
+
+def test_shards_can_be_written_directly_between_barriers():
+    assert_halved(ranks.run(2, _shards_written_directly))
 
 
 def _written_without_a_modifier():

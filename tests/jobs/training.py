@@ -1,5 +1,6 @@
 """Trains a case on freestep and in one plain PyTorch process, and compares the two."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -40,7 +41,7 @@ def config(stage=3, zero=(), **top):
     """With no room to spare, so that every unit is evicted as soon as it can be."""
     tight = {"stage3_max_live_parameters": 0, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 500}
     return {
-        "freestep": {"enabled": True},
+        "freestep": {"enabled": True, "placement": os.environ.get("TEST_PLACEMENT", "auto")},
         "zero_optimization": {"stage": stage, **tight, **dict(zero)},
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": ACCUMULATION,

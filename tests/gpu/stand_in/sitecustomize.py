@@ -11,6 +11,7 @@ def _register():
 
 def _select():
     from deepspeed.accelerator import real_accelerator
+
     from stand_in_accelerator import StandIn
 
     real_accelerator.ds_accelerator = StandIn()

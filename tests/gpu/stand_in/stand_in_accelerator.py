@@ -2,9 +2,10 @@
 
 import functools
 
-import stand_in
 import torch
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+import stand_in
 
 
 def _tensor_type(dtype):
