@@ -44,5 +44,7 @@ string(REGEX REPLACE "([0-9a-z]+)-virtual" "compute_\\1" cuda_architectures "${c
 string(REPLACE ";" " " cuda_architectures "${cuda_architectures}")
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# It loads the driver on first use, so a program starts without one.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 set(FREESTEP_WITH_CUDA ON)

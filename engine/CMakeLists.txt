@@ -33,8 +33,6 @@ if(FREESTEP_WITH_CUDA)
   target_include_directories(freestep_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(freestep_cuda PUBLIC freestep_engine ${CMAKE_DL_LIBS})
 
-  add_library(freestep_kernels STATIC device/cuda/kernels.cu)
+  add_library(freestep_kernels OBJECT device/cuda/kernels.cu)
   target_include_directories(freestep_kernels PRIVATE ${PROJECT_SOURCE_DIR})
-  # The static runtime loads the driver on first use, so a program starts without one.
-  set_target_properties(freestep_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endif()

@@ -36,6 +36,10 @@ class ShardedParameter::GradientHook {
   GradientHook(const GradientHook&) = delete;
   GradientHook& operator=(const GradientHook&) = delete;
 
+  void Attach(const at::Tensor& tensor) const {
+    autograd::impl::get_autograd_meta(tensor)->grad_accumulator_ = node_;
+  }
+
   ~GradientHook() {
     std::erase_if(node_->pre_hooks(), [this](const auto& hook) { return hook.get() == hook_; });
   }
@@ -89,17 +93,26 @@ View ShardedParameter::FullView(int64_t offset) const {
 }
 
 void ShardedParameter::Bind(c10::Storage storage, int64_t offset) {
-  TORCH_CHECK(tensor_.dtype() == full_.dtype && tensor_.device() == storage.device(),
-              "freestep: a parameter was converted to ", tensor_.toString(),
+  TORCH_CHECK(tensor_.dtype() == full_.dtype, "freestep: a parameter was converted to ",
+              tensor_.toString(),
               " after it was sharded. Convert the model before deepspeed.initialize.");
+  ReturnToDevice();
   FullView(offset).Assign(tensor_, std::move(storage));
   if (!std::exchange(bound_, true)) SetClass(object_, bound_class_);
+  KeepGradientHook();
+}
+
+void ShardedParameter::KeepGradientHook() {
+  if (gradient_hook_ && bound_) gradient_hook_->Attach(tensor_);
+}
+
+// Module.cpu() has moved a mere copy. A new storage alone would leave the tensor the CPU's kernels.
+void ShardedParameter::ReturnToDevice() {
+  if (tensor_.device() != no_storage_.device()) tensor_.set_data(empty_.On(no_storage_));
 }
 
 void ShardedParameter::Unbind() {
-  // After `parameter.data = parameter.data.cpu()`, a new storage alone would leave it the CPU's
-  // kernels.
-  if (tensor_.device() != no_storage_.device()) tensor_.set_data(empty_.On(no_storage_));
+  ReturnToDevice();
   empty_.Assign(tensor_, no_storage_);
   if (std::exchange(bound_, false)) SetClass(object_, empty_class_);
 }

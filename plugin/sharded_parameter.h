@@ -34,6 +34,10 @@ class ShardedParameter {
   void Unbind();
   bool bound() const { return bound_; }
 
+  // Torch drops the hook when a parameter changes its device or dtype, even if it changes back.
+  // Bind calls this too.
+  void KeepGradientHook();
+
   // Goes up with each in-place change, also through a view.
   uint32_t version() const { return VersionOf(tensor_.unsafeGetTensorImpl()->version_counter()); }
 
@@ -42,6 +46,8 @@ class ShardedParameter {
 
  private:
   class GradientHook;
+
+  void ReturnToDevice();
 
   pybind11::object object_;
   pybind11::object bound_class_;

@@ -18,7 +18,7 @@ import test_gathered_parameters as gathered
 import test_gradients as gradients
 import test_multimodal as multimodal
 import test_weight_uses as uses
-from test_checkpoints import _loaded_in_turn
+from test_checkpoints import _rolled_back
 from test_random_models import random_case
 from toys import ROUTED, Routed
 from training import Case, assert_like_plain, config, seeded, start, take_steps, train_sharded, weights
@@ -48,11 +48,12 @@ def on_a_stream_of_its_own(_):
     return result
 
 
-def moved_to_the_cpu_while_gathered(_):
+def moved_to_the_cpu_and_back(_):
     model = seeded(ROUTED.build)
-    engine = start(model, config())
+    engine = start(model, config(zero={"stage3_param_persistence_threshold": 7}))
     with deepspeed.zero.GatheredParameters(model.parameters()):
         model.cpu()
+    model.cpu().to(ranks.device)
     losses = take_steps(ROUTED, engine, range(ROUTED.steps))
     return weights(model), losses
 
@@ -74,8 +75,8 @@ SCENARIOS = {
         use.__name__: trained(Case(uses.Wrapper, partial(uses.inside_forward, use)))
         for use in (uses.fused, uses.frozen_weights_in_a_checkpoint, uses.tiled, uses.gradient_penalty)
     },
-    "moved": (ROUTED, moved_to_the_cpu_while_gathered),
-    "checkpoint": (ROUTED, _loaded_in_turn),
+    "moved": (ROUTED, moved_to_the_cpu_and_back),
+    "checkpoint": (ROUTED, _rolled_back),
     "side-stream": (ROUTED, on_a_stream_of_its_own),
 }
 

@@ -43,8 +43,8 @@ def test_a_job_resumes_where_it_stopped(stage, saved_by_freestep, loaded_by_free
     assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, loaded_by_freestep, tmp_path))
 
 
-def _loaded_in_turn(folder):
-    engine = start(seeded(ROUTED.build), config(3, IN_TURN))
+def _rolled_back(folder, zero=()):
+    engine = start(seeded(ROUTED.build), config(3, zero))
     losses = take_steps(ROUTED, engine, range(ROUTED.steps))
     engine.save_checkpoint(folder)
     take_steps(ROUTED, engine, range(1))
@@ -53,7 +53,7 @@ def _loaded_in_turn(folder):
 
 
 def test_ranks_may_load_one_after_another(tmp_path):
-    assert_like_plain(ROUTED, ranks.run(2, _loaded_in_turn, tmp_path))
+    assert_like_plain(ROUTED, ranks.run(2, _rolled_back, tmp_path, IN_TURN))
 
 
 def _export(folder):

@@ -1,11 +1,13 @@
 """What freestep says and does about devices, as far as the CPU shows it. tests/gpu has the rest."""
 
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,11 +17,24 @@ import ranks
 from freestep import build, doctor
 from freestep.config import ConfigError
 from toys import ROUTED, Routed, inputs
-from training import check, config, seeded, start, take_steps
+from training import assert_like_plain, check, config, seeded, start, take_steps, weights
 
 
 def test_offload_param():
     check(replace(ROUTED, zero={"offload_param": {"device": "cpu"}, "stage3_param_persistence_threshold": 7}))
+
+
+def _converted_and_back():
+    model = seeded(ROUTED.build)
+    engine = start(model, config(zero={"stage3_param_persistence_threshold": 7}))
+    with deepspeed.zero.GatheredParameters(model.parameters()):
+        model.double().float()
+    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
+    return weights(model), losses
+
+
+def test_gradients_still_arrive_after_the_model_was_converted_and_back():
+    assert_like_plain(ROUTED, ranks.run(2, _converted_and_back))
 
 
 def placed(placement):
@@ -46,7 +61,7 @@ def _on_another_accelerator(name):
     ds_config = start(Routed(), config())._config
     with (
         mock.patch.multiple(build, CUDA="", NO_CUDA_BECAUSE="nvcc was not found"),
-        mock.patch.object(get_accelerator(), "device_name", lambda: name),
+        mock.patch.object(get_accelerator(), "device_name", return_value=name),
     ):
         support.check(ds_config, {"model": model})
 
@@ -70,7 +85,7 @@ def _profiled():
 
 def test_the_profiler_shows_transfers_by_the_name_of_their_unit():
     for names in ranks.run(2, _profiled):
-        assert {"freestep: fetch layers.1.gain (frozen)", "freestep: fetch layers.4.linear.weight"} <= names
+        assert {"freestep: fetch layers.1.gain (frozen)", "freestep: fetch layers.4.linear"} <= names
         assert any(name.startswith("freestep: add layers.4") for name in names)
 
 
@@ -93,7 +108,9 @@ def test_a_collective_of_the_script_waits_for_this_ranks_adds():
 
 
 def test_the_doctor_names_the_transport_and_trains():
-    ended = subprocess.run(["freestep", "doctor"], capture_output=True, text=True, timeout=400)
+    ended = subprocess.run(
+        [Path(sys.executable).with_name("freestep"), "doctor"], capture_output=True, text=True, timeout=400
+    )
     assert ended.returncode == 0, ended.stderr
     for expected in (torch.__version__, "ulimit -l", "peer (host memory)", "weights of one plain process"):
         assert expected in ended.stdout
