@@ -3,7 +3,6 @@ project(freestep LANGUAGES CXX)
 
 option(FREESTEP_BUILD_PLUGIN "Build the Python module, against the torch that is installed" ON)
 option(FREESTEP_BUILD_TESTS "Build the engine's tests" OFF)
-set(FREESTEP_CUDA AUTO CACHE STRING "ON, OFF, or AUTO: where there are nvcc and a CUDA torch")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

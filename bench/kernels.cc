@@ -55,8 +55,9 @@ void Measure(const char* title, Stream& stream, std::byte* far, std::byte* near,
   row("cudaMemcpyAsync", 2 * total, [&] { stream.Copy({{far, near, total}}); });
   for (const int64_t shift : {0, 2}) {
     std::vector<CopyOp> ops;
-    for (int64_t at = 0; at < total; at += segment)
+    for (int64_t at = 0; at < total; at += segment) {
       ops.push_back({far + at + shift, near + at, segment});
+    }
     row(shift == 0 ? "gather" : "gather, misaligned", 2 * total, [&] { stream.Copy(ops); });
   }
   const auto add = [&](const char* name, DType dtype, int64_t shift) {

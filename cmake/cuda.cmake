@@ -1,15 +1,17 @@
 # Sets FREESTEP_WITH_CUDA, and either cuda_version and cuda_architectures, or no_cuda_because.
 include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
 
-if(NOT FREESTEP_CUDA)
+# ON makes a build without CUDA an error, and OFF asks for one.
+set(wanted "$ENV{FREESTEP_CUDA}")
+if(NOT wanted MATCHES "^(ON|OFF|)$")
+  message(FATAL_ERROR "The environment variable FREESTEP_CUDA is \"${wanted}\"; it must be ON or OFF")
+endif()
+
+if(wanted STREQUAL "OFF")
   set(no_cuda_because "FREESTEP_CUDA was OFF")
 elseif(torch_cuda STREQUAL "None")
   set(no_cuda_because "torch ${torch_version} has no CUDA")
 else()
-  # A remembered failure would outlast the installation of nvcc.
-  if(NOT CMAKE_CUDA_COMPILER)
-    unset(CMAKE_CUDA_COMPILER CACHE)
-  endif()
   # Where torch's extensions look.
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
                PATH_SUFFIXES bin)
@@ -28,7 +30,7 @@ else()
 endif()
 
 if(no_cuda_because)
-  if(FREESTEP_CUDA AND NOT FREESTEP_CUDA STREQUAL "AUTO")
+  if(wanted STREQUAL "ON")
     message(FATAL_ERROR "freestep cannot be built with CUDA, since ${no_cuda_because}. It needs a "
             "CUDA build of torch, and nvcc 12.1 or later on the PATH or under CUDA_HOME.")
   endif()

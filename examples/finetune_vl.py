@@ -30,6 +30,7 @@ STOCK_PATIENCE_SECONDS = 60
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stock", action="store_true", help="run the same job without the switch")
+    parser.add_argument("--gpu", action="store_true", help="give each rank a GPU")
     parser.add_argument("--model", help="a folder or a Hugging Face name (default: a small untrained Qwen2.5-VL)")
     parser.add_argument("--data", type=Path, help='JSON Lines of "text", and optionally "prompt" and "image"')
     parser.add_argument("--output", type=Path, help="a new folder for the result (default: finetuned, with --model)")
@@ -39,6 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.steps < 1 or args.ranks < 1:
         parser.error("--steps and --ranks must be at least 1")
+    if args.gpu and (gpus := torch.cuda.device_count()) < args.ranks:
+        parser.error(f"--gpu needs one for each of the {args.ranks} ranks, and there are {gpus}")
     return args
 
 
@@ -46,7 +49,7 @@ def train(args: argparse.Namespace) -> None:
     """One rank."""
     import deepspeed
 
-    deepspeed.init_distributed("gloo", verbose=False)
+    deepspeed.init_distributed(verbose=False)
     rank, world = dist.get_rank(), dist.get_world_size()
     config = json.loads(CONFIG.read_text())
     if args.stock:
@@ -66,9 +69,10 @@ def train(args: argparse.Namespace) -> None:
     for _ in (progress := tqdm(range(args.steps), unit="step", disable=rank != 0)):
         if args.stock:
             faulthandler.dump_traceback_later(STOCK_PATIENCE_SECONDS, exit=True)
-        total = torch.zeros(())
+        total = torch.zeros((), device=engine.device)
         for _ in range(micro_batches):
-            loss = engine(**next(own).encode(processor), use_cache=False).loss
+            sample = {name: tensor.to(engine.device) for name, tensor in next(own).encode(processor).items()}
+            loss = engine(**sample, use_cache=False).loss
             engine.backward(loss)
             engine.step()
             total += loss.detach()
@@ -116,7 +120,7 @@ def launch(args: argparse.Namespace, scratch: Path) -> int:
     job = [f"--model={model}", f"--data={data}", f"--steps={args.steps}", f"--learning-rate={rate}"]
     job += ["--stock"] * args.stock + [f"--output={output}"] * bool(output)
     threads = str(max(1, len(os.sched_getaffinity(0)) // args.ranks))
-    environment = {"OMP_NUM_THREADS": threads, **os.environ, "DS_ACCELERATOR": "cpu"}
+    environment = {"OMP_NUM_THREADS": threads, **os.environ, "DS_ACCELERATOR": "cuda" if args.gpu else "cpu"}
     command = [sys.executable, *launcher, f"--nproc-per-node={args.ranks}", __file__, *job]
     return subprocess.run(command, env=environment).returncode
 

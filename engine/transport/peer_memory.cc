@@ -22,6 +22,10 @@ struct Loan {
   std::vector<std::unique_ptr<SharedMemory>> borrowers;
 };
 
+// Loans that have outlived their transport. They stay until the process ends.
+std::mutex forsaken_mutex;
+std::vector<Loan>* const forsaken = new std::vector<Loan>;
+
 Buffer AsBuffer(std::shared_ptr<SharedMemory> memory) {
   std::byte* data = memory->data();
   return {std::move(memory), data};
@@ -32,13 +36,10 @@ Buffer AsBuffer(std::shared_ptr<SharedMemory> memory) {
 // The loans that this rank itself no longer needs.
 class PeerMemory::Loans {
  public:
-  // What is still lent stays until the process ends.
   ~Loans() {
     FreeReturned();
-    static std::mutex mutex;
-    static auto* const kept = new std::vector<Loan>;
-    const std::lock_guard lock(mutex);
-    std::ranges::move(loans_, std::back_inserter(*kept));
+    const std::lock_guard lock(forsaken_mutex);
+    std::ranges::move(loans_, std::back_inserter(*forsaken));
   }
 
   void Retire(Loan loan) {

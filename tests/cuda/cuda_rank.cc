@@ -38,7 +38,7 @@ CudaRank::CudaRank(Simulator& simulator, int rank, fake::Gpu& gpu)
   gpu.sleep = [&simulator, rank](const auto& word, uint32_t seen) {
     simulator.Sleep(rank, word, seen);
   };
-  device_.emplace(framework_);
+  device_ = std::make_unique<cuda::CudaDevice>(framework_);
   gpu.on_call = [&simulator, &gpu, rank] {
     Random& random = simulator.random();
     for (int turn = random.Between(0, simulator.eagerness()); turn > 0; --turn) {

@@ -27,7 +27,7 @@ class CudaRank : public SimulatedRank {
 
   fake::Gpu& gpu_;
   std::shared_ptr<Framework> framework_;
-  std::optional<cuda::CudaDevice> device_;
+  std::unique_ptr<cuda::CudaDevice> device_;
 };
 
 // A machine on which any fault fails the current test.

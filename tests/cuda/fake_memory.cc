@@ -65,8 +65,9 @@ SharedMemory::Handle Gpu::Export(void* data) {
 std::byte* Gpu::Import(const SharedMemory::Handle& handle) {
   const PeerAccess access = machine_.hardware.peer_access;
   const auto own = [&](const auto& entry) { return entry.second.memory == handle.inode; };
-  if (access == PeerAccess::kRefusedAndHidden || std::ranges::any_of(mappings_, own))
+  if (access == PeerAccess::kRefusedAndHidden || std::ranges::any_of(mappings_, own)) {
     return nullptr;
+  }
   if (access == PeerAccess::kRefused) Fault("memory is imported from a GPU without peer access");
   const std::shared_ptr<SharedMemory> file =
       access == PeerAccess::kGarbled ? Poisoned(handle.bytes) : SharedMemory::Open(handle);

@@ -85,7 +85,8 @@ TEST_P(Kernels, GatherCopiesExactlyEachSegmentAtEveryMisalignment) {
   for (int shift = 0; shift < 16; ++shift) {
     std::vector<Buffer> sources;
     std::vector<CopyOp> ops;
-    Bytes expected = Noise(std::reduce(kLengths.begin(), kLengths.end()) + 3 * kLengths.size());
+    Bytes expected =
+        Noise(std::reduce(kLengths.begin(), kLengths.end()) + 3 * std::ssize(kLengths));
     const Buffer to = Upload(expected);
     int64_t at = 0;
     for (const int64_t length : kLengths) {

@@ -214,8 +214,9 @@ TEST_P(OnCuda, EveryReplicaGetsEveryRangeOfEveryStep) {
       self.Compute(Writes(own, kRange), [=] { std::fill_n(own, kRange, value); });
       replica.Publish();
       self.Compute(Reads(flat, 3 * kRange), [=] {
-        for (int at = 0; at < 3 * kRange; ++at)
+        for (int at = 0; at < 3 * kRange; ++at) {
           EXPECT_EQ(flat[at], std::byte(10 * step + at / kRange));
+        }
       });
     }
   });

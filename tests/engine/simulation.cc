@@ -211,8 +211,9 @@ class Trainer {
     const int64_t count = job_.shard_numel(param);
     std::byte* shard = weights_->shard(param).get();
     const auto write = [=, first = rank_ * count, version = Version(param)] {
-      for (int64_t at = 0; at < count; ++at)
+      for (int64_t at = 0; at < count; ++at) {
         Floats(shard)[at] = WeightValue(param, first + at, version);
+      }
     };
     if (job_.offload) {
       write();

@@ -58,6 +58,7 @@ at::Tensor CopyFrom(const at::Tensor& from, const at::Tensor& to, bool /*non_blo
   return to;
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the signature is torch's
 const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> /*format*/) {
   if (self.sizes() == sizes) return self;
@@ -73,6 +74,7 @@ const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
   storage.set_nbytes(bytes);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor CopyFromAndResize(const at::Tensor& from, const at::Tensor& to) {
   return CopyFrom(from, to.resize_(from.sizes()), false);
@@ -105,8 +107,9 @@ c10::IValue MapTensors(const c10::IValue& value, const Visit& visit) {
   if (value.isTensor() && value.toTensor().defined()) return visit(value.toTensor());
   if (!value.isList()) return value;
   c10::impl::GenericList list = value.toList().copy();
-  for (size_t index = 0; index < list.size(); ++index)
+  for (size_t index = 0; index < list.size(); ++index) {
     list.set(index, MapTensors(list.get(index), visit));
+  }
   return list;
 }
 
