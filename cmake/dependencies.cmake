@@ -1,4 +1,4 @@
-# Abseil and Highway: the system's if it has them, or else fetched at a pinned version.
+# Abseil, Highway, cpp-httplib and nlohmann/json: the system's if it has them, or else fetched at a pinned version.
 include(FetchContent)
 
 function(freestep_fetch name repository commit)
@@ -48,4 +48,30 @@ if(NOT hwy_FOUND)
   freestep_fetch(hwy https://github.com/google/highway.git
                  ac0d5d297b13ab1b89f48484fc7911082d76a93f) # 1.3.0
   add_library(hwy::hwy ALIAS hwy)
+endif()
+
+if(NOT FREESTEP_BUILD_SERVICE)
+  return()
+endif()
+
+find_package(nlohmann_json 3.10 CONFIG QUIET)
+if(NOT nlohmann_json_FOUND)
+  freestep_fetch(json https://github.com/nlohmann/json.git
+                 9cca280a4d0ccf0c08f47a99aa71d1b0e52f8d03) # 3.11.3
+endif()
+
+# A distribution's build of it needs the definitions that it was made with.
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(httplib QUIET IMPORTED_TARGET GLOBAL cpp-httplib>=0.11)
+endif()
+if(httplib_FOUND)
+  add_library(freestep_http ALIAS PkgConfig::httplib)
+else()
+  foreach(part OPENSSL ZLIB BROTLI ZSTD)
+    set(HTTPLIB_USE_${part}_IF_AVAILABLE OFF CACHE BOOL "")
+  endforeach()
+  freestep_fetch(httplib https://github.com/yhirose/cpp-httplib.git
+                 b8fe69e4e892ec394ca8de27ab2fe219008690b6) # 0.53.1
+  add_library(freestep_http ALIAS httplib)
 endif()

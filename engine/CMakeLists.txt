@@ -36,3 +36,5 @@ if(FREESTEP_WITH_CUDA)
   add_library(freestep_kernels OBJECT device/cuda/kernels.cu)
   target_include_directories(freestep_kernels PRIVATE ${PROJECT_SOURCE_DIR})
 endif()
+
+add_subdirectory(watchdog)

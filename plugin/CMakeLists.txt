@@ -1,5 +1,6 @@
 # All of the module but its tie to a GPU, which tests/gpu replaces for its rehearsal.
 add_library(freestep_plugin OBJECT
+  collectives.cc
   devices.cc
   flat_weights.cc
   gate.cc
@@ -10,11 +11,12 @@ add_library(freestep_plugin OBJECT
   saved_tensors.cc
   sharded_model.cc
   sharded_parameter.cc
-  tensor_memory.cc)
+  tensor_memory.cc
+  watch.cc)
 # pybind11 comes from torch's include folder too: the two must agree on it.
 target_include_directories(freestep_plugin SYSTEM PUBLIC ${torch_folder}/include)
 target_link_directories(freestep_plugin PUBLIC ${torch_folder}/lib)
-target_link_libraries(freestep_plugin PUBLIC freestep_engine Python::Module c10 torch_cpu torch_python)
+target_link_libraries(freestep_plugin PUBLIC freestep_engine freestep_watchdog Python::Module c10 torch_cpu torch_python)
 target_link_options(freestep_plugin PUBLIC LINKER:--exclude-libs,ALL LINKER:--as-needed)
 
 Python_add_library(_native MODULE WITH_SOABI)

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "engine/device/host_device.h"
+#include "plugin/watch.h"
 
 #ifdef FREESTEP_WITH_CUDA
 #include "engine/device/cuda/cuda_device.h"
@@ -21,6 +22,7 @@ class Profiled : public Base {
 
   void Trace(const std::string& label, absl::FunctionRef<void()> work) override {
     RECORD_USER_SCOPE(label);
+    if (const auto dog = CurrentWatchdog()) dog->recorder().NoteTransfer(label);
     Base::Trace(label, work);
   }
 };

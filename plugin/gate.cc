@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "plugin/collectives.h"
+
 namespace freestep {
 namespace {
 
@@ -41,7 +43,9 @@ class Gate {
 
   static void Pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     if (const std::shared_ptr<Transport> transport = Get().transport()) transport->Gate();
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+    RecordCollective(op, *stack, [&] {
+      op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+    });
   }
 
   torch::Library library_{torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__};
@@ -50,6 +54,8 @@ class Gate {
 };
 
 }  // namespace
+
+void InterceptCollectives() { Gate::Get(); }
 
 void GateCollectives(std::weak_ptr<Transport> transport) { Gate::Get().Set(std::move(transport)); }
 

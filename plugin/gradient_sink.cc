@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "plugin/tensor_memory.h"
+#include "plugin/watch.h"
 
 namespace freestep {
 namespace {
@@ -56,6 +57,7 @@ void GradientSink::Take(ParamId param, const at::Tensor& gradient) {
               "freestep: the gradient of ", info.name, " is ", gradient.toString(),
               gradient.sizes(), ", but at deepspeed.initialize the parameter had ", info.numel,
               " elements of ", info.dtype, " on ", runtime_->torch_device());
+  NoteBackwardIn(layout_->units[layout_->places[param].unit].name);
   const at::Tensor ready = ReadyToAdd(gradient);
   const std::lock_guard lock(mutex_);
   gradients_->Add({param, BufferOf(ready), DTypeOf(ready).value_or(DType::kFloat32),

@@ -20,6 +20,7 @@
 #include "plugin/runtime.h"
 #include "plugin/saved_tensors.h"
 #include "plugin/sharded_model.h"
+#include "plugin/watch.h"
 
 namespace py = pybind11;
 
@@ -152,4 +153,5 @@ PYBIND11_MODULE(_native, module) {
   freestep::DefineRuntime(module);
   freestep::DefineGradients(module);
   freestep::DefineWeights(module);
+  freestep::DefineWatchdog(module);
 }

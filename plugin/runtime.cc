@@ -11,6 +11,7 @@
 #include "engine/transport/peer_probe.h"
 #include "plugin/devices.h"
 #include "plugin/gate.h"
+#include "plugin/watch.h"
 
 namespace py = pybind11;
 
@@ -38,7 +39,10 @@ void LeaveOnExit(std::shared_ptr<Runtime> runtime) {
   };
   const auto leave = [](int status, void* argument) {
     const Leaver& leaver = *static_cast<Leaver*>(argument);
-    if (status == 0 && leaver.process == getpid()) leaver.runtime->transport().Leave();
+    if (status != 0 || leaver.process != getpid()) return;
+    // Ranks that wait for this one are told at once.
+    if (const auto dog = CurrentWatchdog()) dog->recorder().Exited(status);
+    leaver.runtime->transport().Leave();
   };
   on_exit(leave, new Leaver{std::move(runtime)});
 }
@@ -57,10 +61,12 @@ Runtime::Runtime(const Options& options, const PeerGroup::AllGather& all_gather)
     : torch_device_(options.device),
       scheduler_(std::make_unique<InterruptibleScheduler>(
           options.device.is_cpu() ? options.world * at::get_num_threads() : 0)),
-      device_(MakeDevice(options.device, *scheduler_)),
-      transport_(
-          ConnectPeers(PeerGroup::Join(options.rank, all_gather, *scheduler_, options.timeout),
-                       *device_, *scheduler_, options.placement)) {}
+      device_(MakeDevice(options.device, *scheduler_)) {
+  const std::shared_ptr<PeerGroup> group =
+      PeerGroup::Join(options.rank, all_gather, *scheduler_, options.timeout);
+  transport_ = ConnectPeers(group, *device_, *scheduler_, options.placement);
+  group->Observe(ObserveFences(options.world));
+}
 
 bool Runtime::HasRoomForACopy(int64_t bytes) {
   constexpr int64_t kMargin = int64_t{256} << 20;

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "plugin/saved_tensors.h"
+#include "plugin/watch.h"
 
 namespace py = pybind11;
 
@@ -166,6 +167,7 @@ py::object ShardedModel::CallWithWeights(const py::object& function, const py::t
 c10::Storage ShardedModel::Fetch(UnitId unit) {
   ReleaseLeftovers();
   NotePass(false);
+  NoteBackwardIn(layout_->units[unit].name);
   const BlockId block = layout_->units[unit].block;
   weights().Acquire(block);
   weights_->Release(block);

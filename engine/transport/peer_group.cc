@@ -132,6 +132,10 @@ bool PeerGroup::Present(int rank) const {
 void PeerGroup::Meet(const Purpose& purpose, std::string_view message, bool failed) {
   if (!failed_at_.empty()) throw Error("the ranks lost each other at ", failed_at_);
   failed_at_ = purpose.text;
+  if (observer_) observer_->Arrive(purpose.text);
+  const absl::Cleanup depart = [this] {
+    if (observer_) observer_->Depart();
+  };
   Page& own = page(rank_);
   Page::Arrival& arrival =
       own.arrivals[++fences_ % 2] = {.digest = purpose.digest, .failed = failed};
@@ -158,7 +162,8 @@ void PeerGroup::AwaitArrivals(const Purpose& purpose) {
         // It may arrive and then exit between the first two looks.
         if (!Present(peer) && late(peer)) {
           throw Error("rank ", peer, " exited while rank ", rank_, " waited for it at ",
-                      purpose.text, ". The cause is in its own output.");
+                      purpose.text, ". The cause is in its own output.\n",
+                      observer_ ? observer_->ExplainLoss() : "");
         }
         missing.push_back(peer);
       }

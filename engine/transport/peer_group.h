@@ -21,6 +21,16 @@ class SharedError : public Error {
   using Error::Error;
 };
 
+// Hears of a rank's waits at fences, on the thread that waits.
+class FenceObserver {
+ public:
+  virtual ~FenceObserver() = default;
+  virtual void Arrive(const std::string& purpose) = 0;
+  virtual void Depart() = 0;
+  // What is known of a rank that has gone, in lines of their own; or nothing.
+  virtual std::string ExplainLoss() = 0;
+};
+
 // The ranks of one host, joined by a control page each: fences, a lock for each owner, and the
 // exchange of messages. A wait ends with an error when the rank waited for is gone, or on a
 // timeout.
@@ -45,6 +55,8 @@ class PeerGroup {
   // The same for a step without a result.
   void Agree(const Purpose& purpose, absl::FunctionRef<void()> step);
 
+  void Observe(std::unique_ptr<FenceObserver> observer) { observer_ = std::move(observer); }
+
   // Counts this rank as gone, and waits until all are, or for the timeout.
   void Leave();
 
@@ -68,6 +80,7 @@ class PeerGroup {
   Scheduler& scheduler_;
   Seconds timeout_;
   std::vector<std::unique_ptr<SharedMemory>> pages_;
+  std::unique_ptr<FenceObserver> observer_;
   uint32_t fences_ = 0;
   std::string failed_at_;  // a fence that did not complete leaves the ranks out of step for good
 };

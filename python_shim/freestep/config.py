@@ -19,9 +19,17 @@ class ConfigError(ValueError):
 class Options:
     enabled: bool = True
     placement: str = "auto"
+    mode: str = "train"
+    watchdog: bool = True
+    on_divergence: str = "continue"
+    stall_seconds: float = 60.0
 
 
-CHOICES = {"placement": ("auto", "device", "host")}
+CHOICES = {
+    "placement": ("auto", "device", "host"),
+    "mode": ("train", "observe"),
+    "on_divergence": ("continue", "error"),
+}
 
 
 def read_options(ds_config: Mapping[str, Any]) -> Options:
@@ -57,6 +65,12 @@ def _parse(section: object) -> Options:
         if key in CHOICES and value not in CHOICES[key]:
             choices = ", ".join(map(json.dumps, CHOICES[key]))
             raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be one of {choices}')
-        if type(value) is not (wanted := type(defaults[key])):
+        if key == "stall_seconds":
+            if type(value) not in (int, float) or not value > 0:
+                raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be a positive number, without quotes')
+        elif type(value) is not (wanted := type(defaults[key])):
             raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be a {wanted.__name__}, without quotes')
-    return Options(**section)
+    options = Options(**section)
+    if not options.watchdog and (options.mode == "observe" or options.on_divergence == "error"):
+        raise ConfigError('"mode": "observe" and "on_divergence": "error" need the watchdog, but "watchdog" is false')
+    return options

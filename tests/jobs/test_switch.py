@@ -44,6 +44,8 @@ def test_what_switches_it_on(section, variable, enabled, monkeypatch):
         ({"freestep": {"enabled": "true"}}, '"enabled" under "freestep" is \'true\'; it must be a bool'),
         ({"freestep": {"enabled": 1}}, '"enabled" under "freestep" is 1'),
         ({"freestep": {"placement": "gpu"}}, 'is \'gpu\'; it must be one of "auto", "device", "host"'),
+        ({"freestep": {"stall_seconds": True}}, "it must be a positive number"),
+        ({"freestep": {"mode": "observe", "watchdog": False}}, "need the watchdog"),
         ({"freestep": "on"}, "\"freestep\" is 'on'; it must be an object"),
         ({"free_step": True}, 'unknown key "free_step" in the DeepSpeed config; did you mean "freestep"'),
     ],

@@ -62,7 +62,8 @@ def seeded(build):
 
 def start(model, ds_config, optimizer=sgd):
     engine = deepspeed.initialize(model=model, optimizer=optimizer and optimizer(trainable(model)), config=ds_config)[0]
-    assert freestep.is_active() or not ds_config["freestep"]["enabled"]
+    options = ds_config["freestep"]
+    assert freestep.is_active() or not options["enabled"] or options.get("mode") == "observe"
     return engine
 
 

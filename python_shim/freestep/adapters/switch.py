@@ -16,10 +16,15 @@ def install() -> None:
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         arguments = inspect.signature(stock_init).bind(self, *args, **kwargs).arguments
         ds_config = arguments.get("config_class")
-        if ds_config is not None and config.read_options(ds_config._param_dict).enabled:
-            from freestep.adapters import engine
+        options = config.read_options(ds_config._param_dict) if ds_config is not None else None
+        if options is None or not options.enabled:
+            return stock_init(self, *args, **kwargs)
+        from freestep.adapters import engine, watched
 
+        if options.mode == "train":
             engine.take_over(self, ds_config, arguments)
         stock_init(self, *args, **kwargs)
+        if options.watchdog:
+            watched.attach(self, options)
 
     DeepSpeedEngine.__init__ = init
