@@ -1,14 +1,14 @@
 """What the watchdog costs a step: torchrun --standalone --nproc-per-node 2 -m bench.watchdog
 
-One job takes steps with and without it in turn, on the module tree of the workload vl-lora. Its tensors are tiny, so
-that the cost, which does not depend on their size, stands out from the noise.
+One job takes steps with and without it in turn. The model has as many layer calls in a step as the workload vl-lora,
+but next to no arithmetic, so that the cost, which does not depend on that, stands out from the noise.
 """
 
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,25 +19,36 @@ from freestep.adapters import watched
 from freestep.config import Options
 from freestep.native import native
 
-WIDTH, DEPTH, PAIRS = 64, 20, 60
+WIDTH, LAYERS, PAIRS, STEPS = 16, 66, 60, 5
+
+
+def thread_seconds() -> float:
+    """That the watchdog's thread has run."""
+    tasks = (task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "freestep-watch\n")
+    return int((next(tasks) / "schedstat").read_text().split()[0]) / 1e9
 
 
 def main() -> None:
     device = local_job.join()
     work = WORKLOADS["vl-lora"]
     torch.manual_seed(0)
-    trainer = make_trainer("freestep", work.build(WIDTH, DEPTH).train(), work, WIDTH)
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+    trainer = make_trainer("freestep", model, work, WIDTH)
     engine: Any = trainer.forward
-    sample = work.sample(0, False, 1, device)
+    sample = torch.ones(WIDTH, device=device)
+
+    def train(steps: int) -> float:
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(steps * work.micro_batches):
+            trainer.after_micro_batch(engine(sample).sum())
+        return (time.perf_counter() - start) / steps
 
     def step(with_watchdog: bool) -> float:
         if with_watchdog:
             watched.attach(engine, Options())
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(work.micro_batches):
-            trainer.after_micro_batch(engine(**sample).loss)
-        seconds = time.perf_counter() - start
+        train(1)
+        seconds = train(STEPS)
         if with_watchdog:
             detach()
         return seconds
@@ -50,12 +61,9 @@ def main() -> None:
         native.start_watching(None)
         watch._watched.clear()
 
-    # Its thread wakes five times a second, whatever the step does.
-    process, seconds = psutil.Process(), 5
-    dist.barrier()
-    before = sum(process.cpu_times()[:2])
-    time.sleep(seconds)
-    idle = (sum(process.cpu_times()[:2]) - before) / seconds
+    before = thread_seconds()
+    seconds = 200 * train(200)
+    share = (thread_seconds() - before) / seconds
     detach()
     pairs = [{on: step(on) for on in (pair % 2 == 0, pair % 2 != 0)} for pair in range(PAIRS)]
     costs = [1000 * (pair[True] - pair[False]) for pair in pairs]
@@ -63,7 +71,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"a step takes {1000 * statistics.median(pair[False] for pair in pairs):.0f} ms without the watchdog")
         print(f"and {median:+.2f} ms with it (median of {PAIRS} pairs; quartiles {low:+.2f} and {high:+.2f})")
-        print(f"its thread takes at most {idle:.2%} of a core")
+        print(f"its thread takes {share:.2%} of a core")
     dist.destroy_process_group()
 
 

@@ -215,6 +215,12 @@ format::Call RecordFile::Peek(int index, uint64_t number) const {
   return call;
 }
 
+uint32_t RecordFile::PeekChanges() const {
+  uint32_t changes = 0;
+  Copy(offsetof(Record, state), &changes, sizeof changes);
+  return changes;
+}
+
 uint32_t RecordFile::PeekChannels() const {
   uint32_t channels = 0;
   Copy(offsetof(Record, state) + offsetof(format::State, channels), &channels, sizeof channels);

@@ -38,6 +38,8 @@ class RecordFile {
   format::Call Peek(int index, uint64_t number) const;
   // How many channels there are, which is cheaper to ask than to Read them.
   uint32_t PeekChannels() const;
+  // A number that moves with everything that the rank records.
+  uint32_t PeekChanges() const;
 
  private:
   void Copy(size_t offset, void* to, size_t bytes) const;

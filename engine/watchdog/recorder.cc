@@ -57,8 +57,8 @@ Recorder::Recorder(const std::filesystem::path& path, const Identity& identity) 
   struct flock whole{};
   whole.l_type = F_WRLCK;
   void* mapped = MAP_FAILED;
-  if (descriptor_ >= 0 && (errno = posix_fallocate(descriptor_, 0, sizeof *record_)) == 0 &&
-      fcntl(descriptor_, F_SETLK, &whole) == 0) {
+  if (descriptor_ >= 0) errno = posix_fallocate(descriptor_, 0, sizeof *record_);
+  if (descriptor_ >= 0 && errno == 0 && fcntl(descriptor_, F_SETLK, &whole) == 0) {
     mapped = mmap(nullptr, sizeof *record_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
   }
   if (mapped == MAP_FAILED) throw Error("cannot write ", path.string(), ": ", SystemMessage());

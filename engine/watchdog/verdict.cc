@@ -134,12 +134,14 @@ class Diagnosis {
     std::map<int, std::string> lines;
     std::set<int64_t> steps;
     const Call* stray = nullptr;
+    // Ranks that have only just come to wait belong in the picture too.
+    for (const Wait& wait : graph_.waits()) lines[wait.rank->rank] = Waiting(wait);
     for (const Wait& wait : graph_.stuck()) {
       lines[wait.rank->rank] = Waiting(wait);
       steps.insert(wait.rank->step);
       if (stray == nullptr && wait.rank->phase == Phase::kBetween) stray = wait.call;
     }
-    std::string advice = "Each of these ranks waits for a call that another of them cannot reach.";
+    std::string advice = "These ranks wait for calls that others among them cannot reach.";
     if (stray != nullptr && !stray->site.empty()) {
       absl::StrAppend(&advice, " Make the call from ", stray->site, " on all ranks, or on none.");
     }
@@ -155,8 +157,9 @@ class Diagnosis {
       if (wait.rank->gone() && !wait.rank->finished()) meetings.insert(wait.meeting);
     }
     std::set<int> awaited;
-    for (const auto* meeting : meetings)
+    for (const auto* meeting : meetings) {
       awaited.insert(meeting->missing.begin(), meeting->missing.end());
+    }
 
     std::vector<const Snapshot*> lost;
     std::map<int, std::string> lines;

@@ -45,8 +45,9 @@ const WaitGraph::Meeting& WaitGraph::MeetingOf(const Channel& channel, uint64_t 
     const bool recorded = own != group.channels.end();
     const bool unknown =
         rank == nullptr || (rank->incomplete && (!recorded || channel.between_two));
-    if (!unknown && (!recorded || own->second->launched < number))
+    if (!unknown && (!recorded || own->second->launched < number)) {
       meeting.missing.push_back(member);
+    }
   }
   return *(known = &meeting);
 }

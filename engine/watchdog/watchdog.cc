@@ -96,8 +96,9 @@ Recorder::Ticket Watchdog::Launch(int channel, const Recorder::CallSpec& spec) {
   const std::lock_guard lock(mutex_);
   divergence_told_ = true;
   // Of all the ranks that notice, the one that makes the file speaks.
-  if (mknod((folder_ / "divergence.order").c_str(), S_IFREG | S_IRUSR, 0) == 0)
+  if (mknod((folder_ / "divergence.order").c_str(), S_IFREG | S_IRUSR, 0) == 0) {
     Print(verdict.divergence);
+  }
   return ticket;
 }
 
@@ -133,8 +134,9 @@ void Watchdog::PairChannels() {
       const auto same = std::ranges::find_if(theirs, [&](const Channel& channel) {
         return channel.name == own[index].name && channel.members == own[index].members;
       });
-      if (same != theirs.end())
+      if (same != theirs.end()) {
         peers_[at].channels[index] = static_cast<int>(same - theirs.begin());
+      }
     }
   }
 }
@@ -177,6 +179,16 @@ void Watchdog::Round() {
     const auto finding = static_cast<Finding>(std::clamp(order.get() - '0', 0, 2));
     End(finding, {std::istreambuf_iterator(order), {}});
   }
+  // While every rank moves, there is nothing to find.
+  bool all_move = true;
+  for (Peer& peer : peers_) {
+    const uint32_t changes = peer.file->PeekChanges();
+    all_move &= std::exchange(peer.changes_seen, changes) != changes;
+  }
+  if (all_move) {
+    stall_told_ = false;
+    return;
+  }
   const std::vector<Snapshot> ranks = Look();
   const Verdict verdict = Diagnose(ranks);
   rounds_doomed_ = verdict.Ends(rank_) ? rounds_doomed_ + 1 : 0;
@@ -210,8 +222,9 @@ void Watchdog::End(Finding finding, const std::string& report) {
   // The first exit makes a launcher kill the rest, who should have had their say by then.
   recorder_->Exited(kEndedStatus);
   try {
-    if (finding != Finding::kLost)
+    if (finding != Finding::kLost) {
       Await(3 * kRound, [&] { return std::ranges::all_of(Look(), &Snapshot::gone); });
+    }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it ends all the same
   }
   _exit(kEndedStatus);

@@ -48,6 +48,7 @@ class Watchdog {
   struct Peer {
     int rank = 0;
     std::unique_ptr<RecordFile> file;
+    uint32_t changes_seen = 0;  // by the thread
     uint32_t channels_seen = 0;
     std::map<int, int> channels;
   };
@@ -69,12 +70,12 @@ class Watchdog {
   // For the thread alone.
   int rounds_doomed_ = 0;
   bool damage_told_ = false;
+  bool stall_told_ = false;
 
   std::mutex mutex_;  // for the rest, and the peers' channels
   uint32_t own_channels_seen_ = 0;
   bool divergence_told_ = false;
   bool loss_told_ = false;
-  bool stall_told_ = false;
   bool stopping_ = false;
   std::condition_variable stop_;
   std::thread thread_;

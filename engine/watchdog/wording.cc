@@ -78,8 +78,9 @@ std::string Lines(const std::map<int, std::string>& by_rank) {
     const std::string text(order[index]);
     absl::StrAppend(&lines, "  rank ", FormatRanks(ranks_of[text]), "  ", text, "\n");
   }
-  if (order.size() > kMostLines)
+  if (order.size() > kMostLines) {
     absl::StrAppend(&lines, "  and ", order.size() - kMostLines, " more\n");
+  }
   return lines;
 }
 

@@ -46,8 +46,9 @@ Snapshot Parse(std::string_view input) {
       const std::string_view data = input.substr(std::min(start, input.size()), piece.bytes);
       const size_t from = std::max(offset, piece.offset);
       const size_t end = std::min(offset + bytes, piece.offset + data.size());
-      if (from < end)
+      if (from < end) {
         data.copy(static_cast<char*>(to) + from - offset, end - from, from - piece.offset);
+      }
       start += piece.bytes;
     }
   };

@@ -32,9 +32,10 @@ class Records : public ::testing::Test {
     recorder.SetPhase(Phase::kForward);
     recorder.EnterUnit(rank == 0 ? "a\"\\\n\x1b[2J\xff" : "visual", true);
     recorder.Launch(recorder.OpenChannel({"fences", {0, 1}, true}), {"a fence", "train.py:1"});
-    if (rank == 0)
+    if (rank == 0) {
       recorder.Block(
           recorder.Launch(recorder.OpenChannel({"0", {0, 1}}), {"torch.x", "train.py:2", 8}));
+    }
     if (rank == 1) recorder.Raised("IndexError: empty prompt");
     return RecordPath(root / job, rank);
   }
@@ -51,8 +52,9 @@ class Records : public ::testing::Test {
 TEST_F(Records, ArePrivateAndBoundedAndKeepTheLatestEvents) {
   fs::create_directories(root);
   Recorder recorder(root / "a", {"job", "train.py", 0, 1});
-  for (int unit = 0; unit < 100'000; ++unit)
+  for (int unit = 0; unit < 100'000; ++unit) {
     recorder.EnterUnit("unit" + std::to_string(unit), true);
+  }
   recorder.EnterUnit("unit5", true);
   for (int tag = 0; tag < 100; ++tag) recorder.OpenChannel({std::to_string(tag), {0}});
   const Snapshot rank = RecordFile(root / "a").Read({.events = 3});

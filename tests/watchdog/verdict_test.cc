@@ -95,7 +95,7 @@ class Execution {
     } else if (fault == 2) {
       program.erase(at);
     } else {
-      std::rotate(program.begin(), at, program.end());
+      std::ranges::rotate(program, at);
     }
   }
 

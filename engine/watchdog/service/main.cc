@@ -23,8 +23,9 @@ namespace fs = std::filesystem;
 void Report(const fs::path& path, const std::string& trace) {
   const fs::path whole = fs::weakly_canonical(fs::absolute(path));
   if (fs::is_regular_file(whole)) RecordFile(whole).Read({});
-  if (!fs::exists(whole))
+  if (!fs::exists(whole)) {
     throw Error("", path.string(), " does not exist. A job that ends well removes its records.");
+  }
   const Job job = LoadJob(fs::is_directory(whole) ? whole : whole.parent_path(), format::kEvents);
   std::cout << AsText(job);
   if (trace.empty()) return;
@@ -38,11 +39,13 @@ void Run(const std::vector<std::string>& words) {
   const char* variable = std::getenv("FREESTEP_TOKEN");  // NOLINT(concurrency-mt-unsafe)
   const std::string token = variable != nullptr ? variable : "";
   const auto address = [&](size_t at) { return Address{words[at], std::stoi(words[at + 1])}; };
-  if (words.size() == 6 && words[0] == "watch")
+  if (words.size() == 6 && words[0] == "watch") {
     return Serve({address(1), address(3), words[5], token});
+  }
   if (words.size() == 3 && words[0] == "report") return Report(words[1], words[2]);
-  if (words.size() != 3 || words[0] != "status")
+  if (words.size() != 3 || words[0] != "status") {
     throw Error("run this through the freestep command");
+  }
   if (!words[1].empty()) {
     std::cout << Printable(AskStatus(address(1), token));
     return;

@@ -127,8 +127,9 @@ class Service {
       for (const Job& job : fleet_.jobs()) {
         const Finding finding = told[job.name] = job.verdict.finding;
         const auto before = told_.find(job.name);
-        if (job.verdict.report.empty() || (before != told_.end() && before->second == finding))
+        if (job.verdict.report.empty() || (before != told_.end() && before->second == finding)) {
           continue;
+        }
         Log(AsText(job));
         if (finding != Finding::kDeadlock || options_.on_deadlock.empty()) continue;
         std::thread(RunCommand, options_.on_deadlock, AsText(job)).detach();
@@ -195,9 +196,8 @@ void Serve(const ServerOptions& options) {
     const int on = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   });
-  int port = address.port;
-  if (port == 0 ? (port = server.bind_to_any_port(address.host)) < 0
-                : !server.bind_to_port(address.host, port)) {
+  const int port = address.port == 0 ? server.bind_to_any_port(address.host) : address.port;
+  if (address.port == 0 ? port < 0 : !server.bind_to_port(address.host, port)) {
     throw Error("cannot listen on ", address.host, ":", address.port,
                 ": it is taken, or not this host's");
   }

@@ -39,8 +39,9 @@ std::vector<Span> Spans(const Snapshot& rank, EventKind opening, EventKind closi
 
 json JsonOf(const std::vector<Span>& spans) {
   json list = json::array();
-  for (const Span& span : spans)
+  for (const Span& span : spans) {
     list.push_back({{"name", span.name}, {"from", span.from}, {"to", span.to}});
+  }
   return list;
 }
 
@@ -58,8 +59,9 @@ std::string Label(const char* name, const std::string& value) {
 }  // namespace
 
 std::string AsText(const Job& job) {
-  if (!job.error.empty())
+  if (!job.error.empty()) {
     return Printable(absl::StrCat(job.name, "  unreadable\n", job.error, "\n"));
+  }
   const Snapshot& first = job.ranks[0];
   std::string text = absl::StrCat(job.name, "  ", first.program, "  ", job.ranks.size(), " of ",
                                   first.world, " ranks  ", State(job), "\n");
@@ -116,8 +118,9 @@ std::string AsMetrics(const std::vector<Job>& jobs) {
   const auto add = [&](const char* name, const char* help, const std::string& labels,
                        double value) {
     std::string& text = families[name];
-    if (text.empty())
+    if (text.empty()) {
       text = absl::StrCat("# HELP ", name, " ", help, "\n# TYPE ", name, " gauge\n");
+    }
     absl::StrAppend(&text, name, "{", labels, "} ", Dump(value), "\n");
   };
   for (const Job& job : jobs) {

@@ -18,7 +18,8 @@ def install() -> None:
         ds_config = arguments.get("config_class")
         options = config.read_options(ds_config._param_dict) if ds_config is not None else None
         if options is None or not options.enabled:
-            return stock_init(self, *args, **kwargs)
+            stock_init(self, *args, **kwargs)
+            return
         from freestep.adapters import engine, watched
 
         if options.mode == "train":
