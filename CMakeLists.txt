@@ -27,6 +27,8 @@ if(FREESTEP_BUILD_PLUGIN)
 endif()
 if(FREESTEP_BUILD_TESTS)
   enable_testing()
+  # Optimising the tests further takes longer than it saves them.
+  add_compile_options($<$<CONFIG:Release>:-O1>)
   find_package(GTest REQUIRED)
   include(GoogleTest)
   add_subdirectory(tests/engine)

@@ -46,6 +46,8 @@ def _stuck_elsewhere(interrupt, fifo):
         return fifo.read_text()
     try:
         if interrupt:
+            # A shell starts its background jobs with SIGINT ignored.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             # The step cannot end without the signal, whenever that comes.
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         take_steps(ROUTED, engine, range(1))
