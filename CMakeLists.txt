@@ -3,6 +3,7 @@ project(freestep LANGUAGES CXX)
 
 option(FREESTEP_BUILD_PLUGIN "Build the Python module, against the torch that is installed" ON)
 option(FREESTEP_BUILD_SERVICE "Build the program behind freestep watch, status and report" ON)
+option(FREESTEP_BUILD_BENCH "Build freestep-bench" ON)
 option(FREESTEP_BUILD_TESTS "Build the engine's tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -19,6 +20,7 @@ if(FREESTEP_BUILD_PLUGIN)
   include(cmake/torch.cmake)
 endif()
 include(cmake/cuda.cmake)
+include(cmake/collectives.cmake)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 add_subdirectory(engine)

@@ -16,10 +16,21 @@ add_library(freestep_engine STATIC
   layout/model.cc
   layout/stripes.cc
   layout/units.cc
+  transport/collective/agreement.cc
+  transport/collective/collective_transport.cc
+  transport/collective/host_backend.cc
+  transport/collective/link.cc
+  transport/collective/mover.cc
+  transport/collective/order.cc
+  transport/collective/socket_tree.cc
+  transport/collective/store.cc
+  transport/collective/vote.cc
+  transport/collective/voter.cc
   transport/peer_group.cc
   transport/peer_memory.cc
   transport/peer_probe.cc
   transport/peer_transport.cc
+  transport/purpose.cc
   transport/shared_memory.cc)
 target_include_directories(freestep_engine PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(freestep_engine
@@ -35,6 +46,18 @@ if(FREESTEP_WITH_CUDA)
 
   add_library(freestep_kernels OBJECT device/cuda/kernels.cu)
   target_include_directories(freestep_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+endif()
+
+if(FREESTEP_WITH_NCCL)
+  # A program adds NCCL_LIBRARY, or else the tests' fake.
+  add_library(freestep_nccl STATIC transport/collective/nccl_backend.cc)
+  target_include_directories(freestep_nccl SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+  target_link_libraries(freestep_nccl PUBLIC freestep_cuda)
+endif()
+
+if(MPI_CXX_FOUND)
+  add_library(freestep_mpi STATIC transport/collective/mpi_backend.cc)
+  target_link_libraries(freestep_mpi PUBLIC freestep_engine MPI::MPI_CXX)
 endif()
 
 add_subdirectory(watchdog)

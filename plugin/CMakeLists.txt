@@ -4,9 +4,11 @@ add_library(freestep_plugin OBJECT
   devices.cc
   flat_weights.cc
   gate.cc
+  gloo_backend.cc
   gradient_sink.cc
   huge_pages.cc
   module.cc
+  observer.cc
   runtime.cc
   saved_tensors.cc
   sharded_model.cc
@@ -26,6 +28,14 @@ if(FREESTEP_WITH_CUDA)
   target_link_libraries(freestep_plugin PUBLIC freestep_cuda)
   target_sources(_native PRIVATE torch_gpu.cc)
   target_link_libraries(_native PRIVATE freestep_kernels c10_cuda)
+endif()
+if(FREESTEP_WITH_NCCL)
+  target_compile_definitions(freestep_plugin PRIVATE FREESTEP_WITH_NCCL)
+  target_link_libraries(freestep_plugin PUBLIC freestep_nccl)
+  # torch has loaded it by then, unless it has NCCL built in.
+  target_link_libraries(_native PRIVATE ${NCCL_LIBRARY})
+  get_filename_component(folder ${NCCL_LIBRARY} DIRECTORY)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH ${folder})
 endif()
 
 file(CONFIGURE OUTPUT build.json CONTENT [=[{

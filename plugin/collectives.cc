@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
 #include "plugin/watch.h"
 
 namespace py = pybind11;
@@ -60,6 +61,7 @@ struct Group {
   std::vector<int> members;  // by rank in the group
   int own = 0;
   bool asynchronous = false;  // its collectives run on the GPU, and the host does not wait for them
+  bool is_default = false;
 };
 
 struct Launched {
@@ -116,73 +118,133 @@ py::object Wait(const py::object& wait, const py::object& work) {
   }
 }
 
-}  // namespace
+// One call of an operator.
+struct Call {
+  std::string name;
+  Group group;
+  c10::Device device = c10::kCPU;
+  std::string what;
+  std::string site;
+  int64_t bytes = -1;
+  int root = -1;
+  std::optional<int> other;  // the rank in the group at the far end of a send or recv
+  int64_t tag = 0;
+  bool waits_on_stream = false;
 
-void RecordCollective(const c10::OperatorHandle& op, c10::Stack& stack,
-                      absl::FunctionRef<void()> launch) {
-  const auto dog = CurrentWatchdog();
+  bool between_two() const { return other || name == "recv_any_source_"; }
+};
+
+Call Describe(const c10::OperatorHandle& op, const c10::Stack& stack, bool with_site) {
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
   const auto argument = [&](const char* name) {
     const auto index = schema.argumentIndexWithName(name);
     return index ? arguments[*index] : c10::IValue();
   };
+  Call call;
+  call.name = schema.name().substr(std::string_view("c10d::").size());
   const c10::IValue process_group = argument("process_group");
-  if (!dog || process_group.isNone() || Py_IsInitialized() == 0) return launch();
-  Recorder& recorder = dog->recorder();
-
+  if (process_group.isNone()) return call;
   std::optional<at::Tensor> tensor = FirstTensor(arguments[0]);
   if (!tensor) tensor = FirstTensor(arguments[1]);
-  const c10::Device device = tensor ? tensor->device() : c10::kCPU;
-  Group group;
-  std::string site;
-  {
-    const py::gil_scoped_acquire gil;
-    const py::object described =
-        tables.describe_group(process_group.toCustomClass<c10d::ProcessGroup>(),
-                              c10::DeviceTypeName(device.type(), true));
-    if (!described.is_none()) {
-      std::tie(group.name, group.members, group.own, group.asynchronous) =
-          described.cast<std::tuple<std::string, std::vector<int>, int, bool>>();
-    }
-    site = CallSite();
-  }
-  const std::string name = schema.name().substr(std::string_view("c10d::").size());
-  if (name == "recv_any_source_") recorder.MarkIncomplete();
-  if (group.members.empty() || name == "recv_any_source_" || device.is_meta()) return launch();
+  if (tensor) call.device = tensor->device();
 
+  const Operation operation = OperationOf(call.name);
+  call.what = absl::StrCat("torch.distributed.", operation.function);
+  if (const auto sized = FirstTensor(argument(operation.sized_by));
+      sized && sized->layout() == at::kStrided) {
+    call.bytes = static_cast<int64_t>(sized->nbytes());
+  }
+  if (const c10::IValue root = argument("root_rank"); root.isInt()) {
+    call.root = static_cast<int>(root.toInt());
+  }
+  if (const c10::IValue other = argument(call.name == "send" ? "dst" : "src"); other.isInt()) {
+    call.other = other.toInt();
+    call.tag = argument("tag").toInt();
+  }
+  const c10::IValue async_op = argument("async_op");
+  call.waits_on_stream = async_op.isBool() && !async_op.toBool();
+
+  const py::gil_scoped_acquire gil;
+  if (!tables.describe_group || call.device.is_meta()) return call;
+  const py::object described =
+      tables.describe_group(process_group.toCustomClass<c10d::ProcessGroup>(),
+                            c10::DeviceTypeName(call.device.type(), true));
+  if (Group& group = call.group; !described.is_none()) {
+    std::tie(group.name, group.members, group.own, group.asynchronous, group.is_default) =
+        described.cast<std::tuple<std::string, std::vector<int>, int, bool, bool>>();
+  }
+  if (with_site) call.site = CallSite();
+  return call;
+}
+
+Recorder::Ticket Record(const Call& call, watchdog::Watchdog& dog) {
+  if (call.name == "recv_any_source_") {
+    dog.recorder().MarkIncomplete();
+    return {};
+  }
+  const Group& group = call.group;
   Recorder::ChannelSpec channel{group.name, group.members, group.asynchronous};
-  if (const c10::IValue other = name == "send" ? argument("dst") : argument("src"); other.isInt()) {
+  if (call.other) {
     int from = group.members.at(group.own);
-    int to = group.members.at(other.toInt());
-    if (name != "send") std::swap(from, to);
+    int to = group.members.at(*call.other);
+    if (call.name != "send") std::swap(from, to);
     // NCCL pairs them whatever their tags.
-    const int64_t tag = group.asynchronous ? 0 : argument("tag").toInt();
+    const int64_t tag = group.asynchronous ? 0 : call.tag;
     channel = {absl::StrCat(group.name, " from ", from, " tag ", tag), {from, to}, false, true};
   }
   std::ranges::sort(channel.members);
   channel.members.erase(std::ranges::unique(channel.members).begin(), channel.members.end());
+  return dog.Launch(dog.recorder().OpenChannel(channel), {.what = call.what,
+                                                          .site = call.site,
+                                                          .bytes = call.bytes,
+                                                          .root = call.root,
+                                                          .background = !OnTrainingThread()});
+}
 
-  const Operation operation = OperationOf(name);
-  const std::string what = absl::StrCat("torch.distributed.", operation.function);
-  const std::optional<at::Tensor> sized = FirstTensor(argument(operation.sized_by));
-  const c10::IValue root = argument("root_rank");
-  const c10::IValue async_op = argument("async_op");
-  const Recorder::Ticket ticket = dog->Launch(
-      recorder.OpenChannel(channel),
-      {.what = what,
-       .site = site,
-       .bytes =
-           sized && sized->layout() == at::kStrided ? static_cast<int64_t>(sized->nbytes()) : -1,
-       .root = root.isInt() ? static_cast<int>(root.toInt()) : -1,
-       .background = !OnTrainingThread()});
-  const auto gpu = channel.on_device ? std::optional(device) : std::nullopt;
-  if (async_op.isBool() && !async_op.toBool()) AwaitOnDevice(recorder, ticket, gpu);
+void Meet(const Call& call, Transport& transport) {
+  std::string text = call.what;
+  if (call.bytes >= 0) absl::StrAppend(&text, " of ", call.bytes, " bytes");
+  if (call.root >= 0) absl::StrAppend(&text, " with root ", call.root);
+  transport.Gate({{text},
+                  absl::StrCat(call.group.name, " of ", absl::StrJoin(call.group.members, ",")),
+                  static_cast<int>(call.group.members.size())});
+}
+
+}  // namespace
+
+void RunCollective(const c10::OperatorHandle& op, c10::Stack& stack, Transport* meeting,
+                   absl::FunctionRef<void()> launch) {
+  const auto dog = CurrentWatchdog();
+  if ((!dog && meeting == nullptr) || Py_IsInitialized() == 0) return launch();
+  const Call call = Describe(op, stack, dog != nullptr);
+  if (call.group.members.empty()) return launch();
+  // A thread with a group of its own keeps no order with the training thread's calls.
+  if (!call.group.is_default && !OnTrainingThread()) meeting = nullptr;
+  TORCH_CHECK(meeting == nullptr || !call.between_two(), "freestep: ", call.what,
+              " is not supported under the collective transport, since a rank that waits in it "
+              "cannot serve the others. Use broadcast, gather or scatter.");
+
+  const Recorder::Ticket ticket = dog ? Record(call, *dog) : Recorder::Ticket();
+  if (meeting != nullptr) {
+    const bool recorded = dog && OnTrainingThread();
+    if (recorded) dog->recorder().Block(ticket);
+    const absl::Cleanup resume = [&] {
+      if (recorded) dog->recorder().Resume();
+    };
+    Meet(call, *meeting);
+  }
+  const bool on_gpu = call.group.asynchronous && !call.other;
+  const auto gpu = on_gpu ? std::optional(call.device) : std::nullopt;
+  if (dog && call.waits_on_stream) AwaitOnDevice(dog->recorder(), ticket, gpu);
 
   launch();
-  if (schema.returns().empty()) return;
+  if (op.schema().returns().empty()) return;
   // Null where NCCL has run a synchronous call on the current stream.
-  if (const auto work = stack.back().toCustomClass<c10d::Work>()) Remember(work, ticket, gpu);
+  const auto work = stack.back().toCustomClass<c10d::Work>();
+  // The transport's later collectives follow the current stream, which this orders behind the call.
+  if (work && meeting != nullptr && on_gpu) work->wait();
+  if (work && dog) Remember(work, ticket, gpu);
 }
 
 void DefineCollectives(py::module_& module) {

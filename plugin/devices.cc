@@ -5,10 +5,12 @@
 #include <string>
 
 #include "engine/device/host_device.h"
+#include "engine/error.h"
 #include "plugin/watch.h"
 
 #ifdef FREESTEP_WITH_CUDA
 #include "engine/device/cuda/cuda_device.h"
+#include "engine/transport/collective/nccl_backend.h"
 #include "plugin/torch_gpu.h"
 #endif
 
@@ -45,6 +47,18 @@ std::unique_ptr<Device> MakeDevice(c10::Device device, Scheduler& scheduler) {
 #endif
   TORCH_CHECK(device.is_cpu(), "freestep: this build cannot run on ", device);
   return std::make_unique<Profiled<HostDevice>>(scheduler);
+}
+
+std::shared_ptr<collective::Backend> MakeNcclBackend([[maybe_unused]] c10::Device device,
+                                                     [[maybe_unused]] int rank,
+                                                     [[maybe_unused]] int world) {
+#ifdef FREESTEP_WITH_NCCL
+  return collective::MakeNcclBackend(TorchFramework(device.index()), rank, world);
+#else
+  throw Error(
+      "this job needs NCCL, but freestep was built without it. Install it again with NCCL_HOME set "
+      "to the NCCL that torch uses.");
+#endif
 }
 
 }  // namespace freestep

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "plugin/collectives.h"
+#include "plugin/watch.h"
 
 namespace freestep {
 namespace {
@@ -23,9 +24,16 @@ class Gate {
     return *gate;
   }
 
-  void Set(std::weak_ptr<Transport> transport) {
+  void Set(std::weak_ptr<Transport> transport, bool meeting) {
     const std::lock_guard lock(mutex_);
     transport_ = std::move(transport);
+    meeting_ = meeting;
+  }
+
+  // The transport, and whether its gate is a meeting.
+  std::pair<std::shared_ptr<Transport>, bool> transport() {
+    const std::lock_guard lock(mutex_);
+    return {transport_.lock(), meeting_};
   }
 
  private:
@@ -36,14 +44,10 @@ class Gate {
     }
   }
 
-  std::shared_ptr<Transport> transport() {
-    const std::lock_guard lock(mutex_);
-    return transport_.lock();
-  }
-
   static void Pass(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    if (const std::shared_ptr<Transport> transport = Get().transport()) transport->Gate();
-    RecordCollective(op, *stack, [&] {
+    const auto [transport, meeting] = Get().transport();
+    if (transport && !meeting) transport->Gate({});
+    RunCollective(op, *stack, meeting ? transport.get() : nullptr, [&] {
       op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
     });
   }
@@ -51,12 +55,25 @@ class Gate {
   torch::Library library_{torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__};
   std::mutex mutex_;
   std::weak_ptr<Transport> transport_;
+  bool meeting_ = false;
 };
 
 }  // namespace
 
 void InterceptCollectives() { Gate::Get(); }
 
-void GateCollectives(std::weak_ptr<Transport> transport) { Gate::Get().Set(std::move(transport)); }
+void GateCollectives(std::weak_ptr<Transport> transport, bool meeting) {
+  Gate::Get().Set(std::move(transport), meeting);
+}
+
+void DefineGate(pybind11::module_& module) {
+  const auto pass = [](std::string what, std::string group, int members, bool optional) {
+    if (const auto transport = Gate::Get().transport().first; transport && OnTrainingThread()) {
+      transport->Gate({{std::move(what)}, std::move(group), members, optional});
+    }
+  };
+  module.def("gate", pass, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("open_gate", [] { GateCollectives({}, false); });
+}
 
 }  // namespace freestep

@@ -15,6 +15,7 @@
 #include "engine/layout/units.h"
 #include "plugin/devices.h"
 #include "plugin/flat_weights.h"
+#include "plugin/gate.h"
 #include "plugin/gradient_sink.h"
 #include "plugin/huge_pages.h"
 #include "plugin/runtime.h"
@@ -59,19 +60,32 @@ void DefineRuntime(py::module_& module) {
   py::enum_<Placement>(module, "Placement")
       .value("DEVICE", Placement::kDevice)
       .value("HOST", Placement::kHost);
+  py::class_<Runtime::Options>(module, "Job")
+      .def(py::init([](int rank, int world, c10::Device device, double timeout_seconds) {
+        return Runtime::Options{rank, world, device, Seconds(timeout_seconds)};
+      }));
+  py::class_<collective::SocketTree::Link>(module, "Link").def(py::init<int, std::string, int>());
   Shared<Runtime>(module, "Runtime")
-      .def(py::init([](int rank, int world, c10::Device device, std::optional<Placement> placement,
-                       double timeout_seconds, const Exchange& exchange) {
-        const auto all_gather = [&](const std::string& own) {
-          const py::gil_scoped_acquire gil;
-          return exchange(py::bytes(own));
-        };
-        const py::gil_scoped_release released;
-        return Runtime::Join({rank, world, device, placement, Seconds(timeout_seconds)},
-                             all_gather);
-      }))
       .def_property_readonly("transport",
-                             [](Runtime& runtime) { return runtime.transport().name(); });
+                             [](Runtime& runtime) { return runtime.transport().name(); })
+      .def("end_script", &Runtime::EndScript, NoGil());
+  module.def("join_peers", [](const Runtime::Options& job, std::optional<Placement> placement,
+                              const Exchange& exchange) {
+    const py::gil_scoped_release released;
+    return Runtime::JoinPeers(job, placement, [&](const std::string& own) {
+      const py::gil_scoped_acquire gil;
+      return exchange(py::bytes(own));
+    });
+  });
+  module.def(
+      "join_collective",
+      [](const Runtime::Options& job, const std::vector<collective::SocketTree::Link>& links,
+         const std::optional<c10::intrusive_ptr<c10d::Backend>>& gloo) {
+        return Runtime::JoinCollective(job, links, gloo.value_or(nullptr));
+      },
+      NoGil());
+  module.def("parent_of", &collective::SocketTree::Parent);
+  module.def("host_identity", &HostIdentity);
   module.def("supported_devices", [] {
     std::vector<std::string> names;
     for (const c10::DeviceType type : SupportedDevices()) names.push_back(c10::Device(type).str());
@@ -86,10 +100,11 @@ template <class Partitioning, auto MakePlan>
 std::shared_ptr<GradientSink> NewSink(std::shared_ptr<Runtime> runtime,
                                       std::shared_ptr<Layout> layout,
                                       const Partitioning& partitioning, int64_t bucket_numel,
-                                      float scale, const std::string& name) {
+                                      float scale, bool fp32_only, const std::string& name) {
   const Transport& transport = runtime->transport();
   SumPlan plan = MakePlan(layout->model, partitioning, ChooseSumming(layout->model),
                           transport.rank(), transport.world());
+  plan.fp32_only = fp32_only;
   return std::make_shared<GradientSink>(std::move(runtime), std::move(layout), std::move(plan),
                                         bucket_numel, scale, name);
 }
@@ -153,5 +168,6 @@ PYBIND11_MODULE(_native, module) {
   freestep::DefineRuntime(module);
   freestep::DefineGradients(module);
   freestep::DefineWeights(module);
+  freestep::DefineGate(module);
   freestep::DefineWatchdog(module);
 }

@@ -8,9 +8,12 @@
 #include <utility>
 
 #include "engine/device/accelerator.h"
+#include "engine/transport/collective/collective_transport.h"
 #include "engine/transport/peer_probe.h"
 #include "plugin/devices.h"
 #include "plugin/gate.h"
+#include "plugin/gloo_backend.h"
+#include "plugin/observer.h"
 #include "plugin/watch.h"
 
 namespace py = pybind11;
@@ -24,8 +27,15 @@ class InterruptibleScheduler : public ThreadScheduler {
   using ThreadScheduler::ThreadScheduler;
 
   void CheckInterrupts() override {
+    if (Py_IsInitialized() == 0) return;
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+
+  void Block(absl::FunctionRef<void()> work) override {
+    std::optional<py::gil_scoped_release> released;
+    if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
+    work();
   }
 };
 
@@ -49,23 +59,46 @@ void LeaveOnExit(std::shared_ptr<Runtime> runtime) {
 
 }  // namespace
 
-std::shared_ptr<Runtime> Runtime::Join(const Options& options,
-                                       const PeerGroup::AllGather& all_gather) {
-  std::shared_ptr<Runtime> runtime(new Runtime(options, all_gather));
-  GateCollectives(std::shared_ptr<Transport>(runtime, runtime->transport_.get()));
+std::shared_ptr<Runtime> Runtime::JoinPeers(const Options& options,
+                                            std::optional<Placement> placement,
+                                            const PeerGroup::AllGather& all_gather) {
+  std::shared_ptr<Runtime> runtime(new Runtime(options));
+  const std::shared_ptr<PeerGroup> group =
+      PeerGroup::Join(options.rank, all_gather, *runtime->scheduler_, options.timeout);
+  runtime->transport_ = ConnectPeers(group, *runtime->device_, *runtime->scheduler_, placement);
+  group->Observe(ObserveForWatchdog(options.world));
+  GateCollectives(std::shared_ptr<Transport>(runtime, runtime->transport_.get()), false);
   if (!options.device.is_cpu()) LeaveOnExit(runtime);
   return runtime;
 }
 
-Runtime::Runtime(const Options& options, const PeerGroup::AllGather& all_gather)
+std::shared_ptr<Runtime> Runtime::JoinCollective(
+    const Options& options, const std::vector<collective::SocketTree::Link>& links,
+    c10::intrusive_ptr<c10d::Backend> gloo) {
+  auto tree = std::make_unique<collective::SocketTree>(options.rank, options.world, links);
+  std::shared_ptr<Runtime> runtime(new Runtime(options));
+  runtime->transport_ = std::make_unique<collective::CollectiveTransport>(
+      std::move(tree),
+      gloo ? MakeGlooBackend(std::move(gloo), !options.device.is_cpu())
+           : MakeNcclBackend(options.device, options.rank, options.world),
+      *runtime->device_, *runtime->scheduler_,
+      collective::CollectiveTransport::Options{options.timeout}, ObserveForWatchdog(options.world));
+  MarkTrainingThread();
+  GateCollectives(std::shared_ptr<Transport>(runtime, runtime->transport_.get()), true);
+  return runtime;
+}
+
+Runtime::Runtime(const Options& options)
     : torch_device_(options.device),
       scheduler_(std::make_unique<InterruptibleScheduler>(
           options.device.is_cpu() ? options.world * at::get_num_threads() : 0)),
-      device_(MakeDevice(options.device, *scheduler_)) {
-  const std::shared_ptr<PeerGroup> group =
-      PeerGroup::Join(options.rank, all_gather, *scheduler_, options.timeout);
-  transport_ = ConnectPeers(group, *device_, *scheduler_, options.placement);
-  group->Observe(ObserveFences(options.world));
+      device_(MakeDevice(options.device, *scheduler_)) {}
+
+void Runtime::EndScript(const std::optional<std::string>& exception) {
+  auto* transport = dynamic_cast<collective::CollectiveTransport*>(transport_.get());
+  if (transport == nullptr) return;
+  if (!exception) return transport->Leave();
+  transport->Abandon(absl::StrCat("rank ", transport->rank(), " raised ", *exception));
 }
 
 bool Runtime::HasRoomForACopy(int64_t bytes) {

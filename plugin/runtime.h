@@ -5,9 +5,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
 
 #include "engine/device/device.h"
 #include "engine/device/scheduler.h"
+#include "engine/transport/collective/socket_tree.h"
 #include "engine/transport/peer_group.h"
 #include "engine/transport/transport.h"
 
@@ -21,13 +25,17 @@ class Runtime {
     int rank;
     int world;
     c10::Device device;
-    std::optional<Placement> placement;  // without one, a probe chooses
     Seconds timeout;
   };
 
-  // Collective. Call it without the GIL.
-  static std::shared_ptr<Runtime> Join(const Options& options,
-                                       const PeerGroup::AllGather& all_gather);
+  // Both are collective. Call them without the GIL. Without `placement`, a probe chooses.
+  static std::shared_ptr<Runtime> JoinPeers(const Options& options,
+                                            std::optional<Placement> placement,
+                                            const PeerGroup::AllGather& all_gather);
+  // On NCCL, unless there is `gloo`.
+  static std::shared_ptr<Runtime> JoinCollective(
+      const Options& options, const std::vector<collective::SocketTree::Link>& links,
+      c10::intrusive_ptr<c10d::Backend> gloo);
 
   c10::Device torch_device() const { return torch_device_; }
   Device& device() { return *device_; }
@@ -36,8 +44,12 @@ class Runtime {
   // False if weights of this size must wait in host memory while their new home is allocated.
   bool HasRoomForACopy(int64_t bytes);
 
+  // Call it without the GIL as the script ends, with the exception if it has raised one. Under the
+  // collective transport, a rank that has ended well serves the others until they end too.
+  void EndScript(const std::optional<std::string>& exception);
+
  private:
-  Runtime(const Options& options, const PeerGroup::AllGather& all_gather);
+  explicit Runtime(const Options& options);
 
   c10::Device torch_device_;
   std::unique_ptr<Scheduler> scheduler_;

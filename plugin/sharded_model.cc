@@ -90,6 +90,7 @@ ShardedModel::ShardedModel(std::shared_ptr<Runtime> runtime, std::shared_ptr<con
 }
 
 void ShardedModel::Close() {
+  const auto turn = TakeTurn();
   while (!calls_.empty()) EndCall(calls_.size() - 1);
   for (const ShardedParameter& parameter : params_) {
     OpenParameters().erase(parameter.tensor().unsafeGetTensorImpl());
@@ -168,6 +169,7 @@ c10::Storage ShardedModel::Fetch(UnitId unit) {
   ReleaseLeftovers();
   NotePass(false);
   NoteBackwardIn(layout_->units[unit].name);
+  const auto turn = TakeTurn();
   const BlockId block = layout_->units[unit].block;
   weights().Acquire(block);
   weights_->Release(block);
@@ -181,6 +183,7 @@ bool ShardedModel::IsCurrent(const Lease& lease) const {
 void ShardedModel::Gather(const std::vector<ParamId>& params) {
   const c10::InferenceMode normal_tensors(false);
   const c10::Device device = runtime_->torch_device();
+  const auto turn = TakeTurn();
   ReleaseLingering();
   for (const ParamId param : params) {
     if (gathered_.at(param)) continue;
@@ -227,6 +230,7 @@ void ShardedModel::PartitionAll() {
 }
 
 void ShardedModel::EvictAll() {
+  const auto turn = TakeTurn();
   PartitionAll();
   weights().EvictIdle();
   weights_->ExposeAll();
@@ -282,6 +286,12 @@ void ShardedModel::CheckShards() const {
 Weights& ShardedModel::weights() {
   TORCH_CHECK(weights_, "freestep: this engine was destroyed, or a later one took over its model");
   return *weights_;
+}
+
+std::unique_lock<std::recursive_mutex> ShardedModel::TakeTurn() {
+  std::unique_lock lock(turn_, std::try_to_lock);
+  if (!lock) WithoutGil([&] { lock.lock(); });
+  return lock;
 }
 
 bool ShardedModel::ChooseShardDevice(const std::vector<Source>& sources) {
@@ -345,6 +355,7 @@ void ShardedModel::NotePass(bool outermost_call) {
 }
 
 void ShardedModel::Hold(BlockId block) {
+  const auto turn = TakeTurn();
   weights().Acquire(block);
   try {
     Bind(block);
@@ -355,6 +366,7 @@ void ShardedModel::Hold(BlockId block) {
 }
 
 void ShardedModel::Release(BlockId block) {
+  const auto turn = TakeTurn();
   weights_->Release(block);
   if (weights_->coordinator().in_use(block)) return;
   for (const UnitId unit : layout_->blocks[block].units) {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -102,6 +103,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   ShardedModel(std::shared_ptr<Runtime> runtime, std::shared_ptr<const Layout> layout);
 
   Weights& weights();
+  // A fetch may give up the GIL while it waits for other ranks. This keeps other threads out.
+  std::unique_lock<std::recursive_mutex> TakeTurn();
   // Also makes room there. True if the shards are offloaded.
   bool ChooseShardDevice(const std::vector<Source>& sources);
   bool IsInPlace(ParamId param) const;
@@ -120,6 +123,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<const Layout> layout_;
   std::unique_ptr<Weights> weights_;  // null once closed
+  std::recursive_mutex turn_;
   std::deque<ShardedParameter> params_;
   std::vector<at::Tensor> shards_;
   c10::Device shard_device_ = c10::kCPU;

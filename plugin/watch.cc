@@ -10,7 +10,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
-#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -68,37 +67,6 @@ void FlushPython() {
   }
 }
 
-class Fences : public FenceObserver {
- public:
-  explicit Fences(int world) : spec_{"fences", std::vector<int>(world), true} {
-    std::iota(spec_.members.begin(), spec_.members.end(), 0);
-  }
-
-  void Arrive(const std::string& purpose) override {
-    const auto dog = CurrentWatchdog();
-    if (!dog) return;
-    Recorder& recorder = dog->recorder();
-    // Fences compare their own purposes, so the record must not see a difference in them.
-    const std::string site = CallSite();
-    Recorder::Ticket ticket =
-        dog->Launch(recorder.OpenChannel(spec_),
-                    {.what = "a fence", .site = site, .background = !OnTrainingThread()});
-    if (OnTrainingThread()) recorder.Block(ticket, purpose);
-  }
-
-  void Depart() override {
-    if (const auto dog = CurrentWatchdog(); dog && OnTrainingThread()) dog->recorder().Resume();
-  }
-
-  std::string ExplainLoss() override {
-    const auto dog = CurrentWatchdog();
-    return dog ? dog->ExplainLoss(1) : "";
-  }
-
- private:
-  Recorder::ChannelSpec spec_;
-};
-
 // For Python, which calls it whether or not a watchdog runs.
 template <class... Arguments>
 auto OnRecorder(void (Recorder::*method)(Arguments...)) {
@@ -122,10 +90,12 @@ void StartWatching(std::shared_ptr<Watchdog> dog) {
   if (const auto earlier = CurrentWatchdog()) earlier->Close(0);
   if (dog) dog->Start();
   const std::lock_guard lock(watching.mutex);
-  watching.training_thread = std::this_thread::get_id();
+  MarkTrainingThread();
   watching.recorder = dog ? &dog->recorder() : nullptr;
   watching.dog = std::move(dog);
 }
+
+void MarkTrainingThread() { watching.training_thread = std::this_thread::get_id(); }
 
 bool OnTrainingThread() {
   return watching.training_thread == std::this_thread::get_id() ||
@@ -152,7 +122,7 @@ std::string CallSite() {
       if (std::string_view(function) != "wrapped_fn") library_function = function;
     } else if (!inside(file, {"/torch/", "/deepspeed/comm/", "/deepspeed/utils/",
                               "/deepspeed/__init__.py", "/contextlib.py", "/freestep/watch.py",
-                              "/freestep/runtime.py"})) {
+                              "/freestep/runtime.py", "/freestep/groups.py"})) {
       return absl::StrCat(std::string(file.substr(file.rfind('/') + 1)), ":",
                           PyFrame_GetLineNumber(raw), library_function.empty() ? "" : " through ",
                           library_function);
@@ -164,12 +134,8 @@ std::string CallSite() {
 }
 
 void NoteBackwardIn(const std::string& unit) {
-  thread_local const std::string* last = nullptr;
-  if (std::exchange(last, &unit) == &unit) return;
   if (const auto dog = CurrentWatchdog()) dog->recorder().EnterUnit(unit, false);
 }
-
-std::unique_ptr<FenceObserver> ObserveFences(int world) { return std::make_unique<Fences>(world); }
 
 void DefineWatchdog(py::module_& module) {
   py::enum_<Phase>(module, "Phase")
@@ -190,6 +156,9 @@ void DefineWatchdog(py::module_& module) {
   module.def("enter_unit", OnRecorder(&Recorder::EnterUnit));
   module.def("end_route", OnRecorder(&Recorder::EndRoute));
   module.def("raised", OnRecorder(&Recorder::Raised));
+  module.def("exiting", [] {
+    if (const auto dog = CurrentWatchdog()) dog->recorder().Exited(watchdog::format::kStatusToCome);
+  });
   DefineCollectives(module);
 }
 

@@ -6,7 +6,6 @@
 #include <memory>
 #include <string>
 
-#include "engine/transport/peer_group.h"
 #include "engine/watchdog/watchdog.h"
 
 namespace freestep {
@@ -19,6 +18,7 @@ std::shared_ptr<watchdog::Watchdog> CurrentWatchdog();
 // well.
 void StartWatching(std::shared_ptr<watchdog::Watchdog> dog);
 
+void MarkTrainingThread();
 // True on the training thread, and on autograd's threads, for which that one waits.
 bool OnTrainingThread();
 
@@ -28,8 +28,6 @@ std::string CallSite();
 // Backward calls no module, so its place is known only by the weights and gradients that it
 // touches.
 void NoteBackwardIn(const std::string& unit);
-
-std::unique_ptr<FenceObserver> ObserveFences(int world);
 
 void DefineWatchdog(pybind11::module_& module);
 

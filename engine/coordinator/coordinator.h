@@ -6,6 +6,7 @@
 #include <list>
 #include <vector>
 
+#include "engine/layout/pass.h"
 #include "engine/layout/units.h"
 
 namespace freestep {
@@ -15,8 +16,6 @@ struct Budget {
   int64_t resident = 0;  // without persistent blocks
   int64_t prefetch = 0;  // how far to look ahead, beyond the next block
 };
-
-enum class Pass : uint8_t { kForward, kBackward, kInference };
 
 struct Action {
   enum class Kind : uint8_t { kFetch, kEvict };

@@ -18,16 +18,6 @@ Replica::Replica(int64_t range_bytes, const std::string& name, Transport& transp
   }
 }
 
-void Replica::Publish() {
-  transport_.Expose(*region_, ranges_[transport_.rank()]);
-  transport_.Fence(purpose_);
-  // Each rank starts at a different owner.
-  for (int turn = 1; turn < transport_.world(); ++turn) {
-    const Extent& range = ranges_[(transport_.rank() + turn) % transport_.world()];
-    transport_.Fetch(*region_, range, region_->local() + range.start);
-  }
-  // Waits for the fetches, and keeps an owner from writing while a slower rank still reads.
-  transport_.Fence(purpose_);
-}
+void Replica::Publish() { transport_.Replicate(*region_, ranges_, purpose_); }
 
 }  // namespace freestep

@@ -38,8 +38,14 @@ std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
     extent.label = "freestep: fetch " + unit.name;
     extent.start = spec.whole_bytes;
     extent.bytes = unit.bytes;
+    extent.index = id;
+    spec.extents.push_back(stripes.RangesOf(unit.params));
     spec.whole_bytes += Aligned(unit.bytes);
     weights->open_writes_.back().insert(id);
+  }
+  // For Gather.
+  for (ParamId param = 0; param < std::ssize(model.params); ++param) {
+    spec.extents.push_back(stripes.RangesOf({&param, 1}));
   }
   const uint64_t digest = Mix(Digest(model), stripes.Digest());
   weights->shards_ = transport.AllocateShards(spec, {"the set-up of " + options.name, digest});
@@ -69,6 +75,11 @@ Buffer Weights::shard(ParamId param) const {
   return {shards_, start + stripes_.offset(param)};
 }
 
+void Weights::BeginPass(Pass pass) {
+  coordinator_.BeginPass(pass);
+  transport_.BeginPass(*shards_, pass);
+}
+
 void Weights::Acquire(BlockId block) {
   const std::vector<UnitId>& units = layout_->blocks[block].units;
   if (writing()) {
@@ -79,6 +90,8 @@ void Weights::Acquire(BlockId block) {
   }
   absl::Cleanup release = [&] { Release(block); };
   Apply(coordinator_.Acquire(block));
+  for (const UnitId unit : units) transport_.Use(*shards_, unit);
+  transport_.Flush();
   for (const UnitId unit : units) Await(unit);
   std::move(release).Cancel();
 }
@@ -89,10 +102,10 @@ void Weights::Gather(ParamId param, std::byte* to) {
   Extent extent{.label = "freestep: gather " + info.name,
                 .start = units_[place.unit].extent.start + place.offset,
                 .bytes = info.numel * info.element_bytes,
-                .table = {}};
+                .table = {},
+                .index = static_cast<int>(units_.size()) + param};
   stripes_.AppendSegments(param, 0, info.numel, 0, extent.table);
-  const std::shared_ptr<Event> arrival = transport_.Fetch(*shards_, extent, to);
-  device_.compute().WaitFor(arrival);
+  transport_.Await(transport_.Fetch(*shards_, extent, to));
 }
 
 void Weights::EvictIdle() {
@@ -168,8 +181,10 @@ void Weights::Apply(const std::vector<Action>& actions) {
 
 void Weights::Await(UnitId unit) {
   // Asked for in any case, since the model may have changed streams.
-  Stream& compute = device_.compute();
-  if (auto arrival = std::move(units_[unit].arrival)) compute.WaitFor(std::move(arrival));
+  device_.compute();
+  // It stays if the wait fails, so that no later use takes the unit for whole.
+  if (units_[unit].arrival) transport_.Await(units_[unit].arrival);
+  units_[unit].arrival = nullptr;
 }
 
 }  // namespace freestep

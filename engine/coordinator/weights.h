@@ -41,7 +41,7 @@ class Weights {
   // result.
   Buffer shard(ParamId param) const;
 
-  void BeginPass(Pass pass) { coordinator_.BeginPass(pass); }
+  void BeginPass(Pass pass);
   const Coordinator& coordinator() const { return coordinator_; }
 
   // Makes the units of `block` ready for the compute stream, until Release.

@@ -68,6 +68,13 @@ int64_t AvailableHostBytes(const fs::path& root) {
   return available;
 }
 
+void CheckRoomToPin(int64_t bytes, const std::string& user) {
+  if (const int64_t available = AvailableHostBytes(); bytes > available) {
+    throw Error("", user, " needs ", MiB(bytes), " of pinned host memory, but only ",
+                MiB(available), " are available");
+  }
+}
+
 std::string LockableHostMemory() {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);

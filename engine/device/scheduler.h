@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "absl/functional/function_ref.h"
 #include "engine/device/work_queue.h"
 
 namespace freestep {
@@ -25,8 +26,10 @@ class Scheduler {
   // Time since an arbitrary start. It never runs backwards.
   virtual Seconds Elapsed() = 0;
 
-  // Polled by the thread that waits at a fence. It throws to end the wait.
+  // Polled by a thread that waits for other ranks. It throws to end the wait.
   virtual void CheckInterrupts() {}
+  // Runs `work`, which may wait for other ranks, without holding the program's other threads up.
+  virtual void Block(absl::FunctionRef<void()> work) { work(); }
 };
 
 // Real threads, futexes and time.

@@ -3,37 +3,51 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/layout/stripes.h"
 #include "engine/layout/units.h"
 
 namespace freestep {
 
-// The grad counters: they tell, from the gradients as they come, when the open bucket should go.
-// They only save time and memory. Whatever is left goes at the end of backward, and a gradient may
-// come any number of times, or never.
+using BucketId = int32_t;
+
+// Groups the trained parameters into buckets that are the same on every rank, and keeps the grad
+// counters: they tell, from the gradients as they come, when a bucket should go. They only save time
+// and memory. Whatever is left goes at the end of backward, and a gradient may come any number of
+// times, or never.
 class Bucketer {
  public:
-  // A bucket goes once it has `limit` elements. `layout` outlives this.
-  Bucketer(const Layout& layout, int64_t limit);
+  // A bucket has parameters of `sums` that follow each other, and ends with a block or once it has
+  // `limit` elements. `layout` outlives this.
+  Bucketer(const Layout& layout, const Stripes& sums, int64_t limit);
 
-  // Counts a gradient into the open bucket. True if the bucket should go now, with it.
-  bool Count(ParamId param);
+  BucketId size() const { return static_cast<BucketId>(buckets_.size()); }
+  const std::vector<ParamId>& params(BucketId bucket) const { return buckets_[bucket].params; }
+  BucketId BucketOf(ParamId param) const { return bucket_of_[param]; }
 
-  // The open bucket has gone for the end of a backward pass.
-  void EndBackward();
+  // A unit may be called again, as under reentrant checkpointing. If this is true, the bucket goes
+  // before the new gradient is counted.
+  bool Holds(ParamId param) const { return held_in_[param] == buckets_[BucketOf(param)].call; }
+  // Counts a gradient into its bucket. Returns the buckets that should go now.
+  std::vector<BucketId> Count(ParamId param);
+  // The buckets that hold a gradient, last first.
+  std::vector<BucketId> Open() const;
+  // The bucket has gone.
+  void Empty(BucketId bucket);
 
  private:
-  struct Counter {
-    int seen = 0;
-    // Goes up each time that the unit's gradients are complete, so a unit that is called again, as
-    // under reentrant checkpointing, is counted afresh.
-    int64_t call = 0;
+  struct Bucket {
+    std::vector<ParamId> params;
+    int64_t call = 0;  // how often it has gone
+    size_t held = 0;
+    int64_t held_numel = 0;
   };
 
   const Layout& layout_;
   int64_t limit_;
-  int64_t open_numel_ = 0;
-  std::vector<Counter> counters_;      // by unit
-  std::vector<int64_t> seen_in_call_;  // by parameter
+  int64_t held_numel_ = 0;
+  std::vector<Bucket> buckets_;
+  std::vector<BucketId> bucket_of_;  // by parameter
+  std::vector<int64_t> held_in_;     // by parameter: a call of its bucket
 };
 
 }  // namespace freestep

@@ -1,5 +1,6 @@
 #include "engine/gradients/gradients.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -11,11 +12,18 @@ std::unique_ptr<Gradients> Gradients::Create(std::shared_ptr<const Layout> layou
                                              Device& device, Transport& transport) {
   const Purpose purpose{absl::StrCat("the set-up of the gradients of ", name),
                         Mix(Digest(layout->model), plan.stripes.Digest())};
-  auto sums = transport.AllocateSums(plan.region_bytes, purpose);
   std::unique_ptr<Gradients> gradients(
       new Gradients(std::move(layout), std::move(plan), bucket_numel, device, transport));
+  const SumPlan& sums = gradients->plan_;
+  SumSpec spec{.bytes = sums.stripes.bytes(),
+               .collect = sums.collect,
+               .local = sums.summing == Summing::kLocally,
+               .fp32_only = sums.fp32_only};
+  for (BucketId bucket = 0; bucket < gradients->bucketer_.size(); ++bucket) {
+    spec.buckets.push_back(sums.stripes.RangesOf(gradients->bucketer_.params(bucket)));
+  }
   gradients->name_ = name;
-  gradients->sums_ = std::move(sums);
+  gradients->sums_ = transport.AllocateSums(spec, purpose);
   return gradients;
 }
 
@@ -25,8 +33,8 @@ Gradients::Gradients(std::shared_ptr<const Layout> layout, SumPlan plan, int64_t
       plan_(std::move(plan)),
       device_(device),
       transport_(transport),
-      bucketer_(*layout_, bucket_numel),
-      in_open_(layout_->places.size()) {}
+      bucketer_(*layout_, plan_.stripes, std::max(bucket_numel, transport.least_bucket_numel())),
+      open_(bucketer_.size()) {}
 
 Gradients::~Gradients() {
   for (const Bucket& bucket : pending_) bucket.added->Finish();
@@ -36,18 +44,17 @@ Gradients::~Gradients() {
 
 void Gradients::Add(Gradient gradient) {
   state_ = State::kAdding;
+  const ParamId param = gradient.param;
   // The adds of one bucket run in parallel.
-  if (in_open_[gradient.param]) Send();
-  in_open_[gradient.param] = true;
-  const bool full = bucketer_.Count(gradient.param);
-  open_.gradients.push_back(std::move(gradient));
-  if (full) Send();
+  if (bucketer_.Holds(param)) Send({bucketer_.BucketOf(param)});
+  open_[bucketer_.BucketOf(param)].gradients.push_back(std::move(gradient));
+  Send(bucketer_.Count(param));
 }
 
 void Gradients::EndBackward() {
   state_ = State::kAdding;
-  bucketer_.EndBackward();
-  Send();
+  Send(bucketer_.Open());
+  transport_.EndBackward();
 }
 
 Buffer Gradients::Settle() { return Settle("the optimizer step"); }
@@ -58,7 +65,7 @@ void Gradients::Clear() {
   partition_ = nullptr;
   // Otherwise Collect has left the sums at zero.
   if (!in_place()) return;
-  device_.compute().Zero({{sums_->local(), plan_.region_bytes}});
+  device_.compute().Zero({{sums_->local(), plan_.stripes.bytes()}});
   transport_.Fence({absl::StrCat("the clearing of the gradients of ", name_)});
 }
 
@@ -66,12 +73,18 @@ void Gradients::Discard() {
   if (state_ != State::kClear) Clear();
 }
 
-void Gradients::Send() {
-  if (open_.gradients.empty()) return;
-  Bucket bucket = std::exchange(open_, {});
+void Gradients::Send(const std::vector<BucketId>& buckets) {
+  if (buckets.empty()) return;
+  for (const BucketId bucket : buckets) SendOne(bucket);
+  transport_.Flush();
+  Retire(false);
+}
+
+void Gradients::SendOne(BucketId id) {
+  Bucket bucket = std::exchange(open_[id], {});
+  bucketer_.Empty(id);
   std::vector<Contribution> parts;
   for (const Gradient& gradient : bucket.gradients) {
-    in_open_[gradient.param] = false;
     const auto add = [&](int owner, int64_t remote, int64_t first, int64_t count) {
       const std::byte* from = gradient.data.get() + first * SizeOf(gradient.dtype);
       parts.push_back({owner, remote, from, gradient.dtype, gradient.scale, count});
@@ -83,10 +96,9 @@ void Gradients::Send() {
   const std::string label = "freestep: add " + unit.name;
   device_.Trace(label, [&] {
     if (plan_.summing == Summing::kLocally) return AddLocally(parts);
-    bucket.added = transport_.Add(*sums_, parts, label);
+    bucket.added = transport_.Add(*sums_, id, parts, label);
     pending_bytes_ += bucket.bytes;
     pending_.push_back(std::move(bucket));
-    Retire(false);
   });
 }
 
@@ -126,7 +138,7 @@ Buffer Gradients::Settle(const std::string& reason) {
       partition_ = device_.Allocate(bytes);
       device_.compute().Zero({{partition_.get(), bytes}});
     }
-    transport_.Collect(*sums_, plan_.collect, partition_.get(), purpose);
+    transport_.Collect(*sums_, partition_.get(), purpose);
   }
   state_ = State::kSettled;
   return partition_;

@@ -38,7 +38,7 @@ class Gradients {
 
   // Blocks only while more than one bucket, and more than the device's backlog, is on its way.
   void Add(Gradient gradient);
-  // Sends the open bucket. It waits for no other rank, and an empty backward calls it too.
+  // Sends the open buckets. An empty backward calls it too.
   void EndBackward();
 
   // This rank's partition, with all that any rank has added. The caller may change it.
@@ -63,7 +63,8 @@ class Gradients {
   Gradients(std::shared_ptr<const Layout> layout, SumPlan plan, int64_t bucket_numel,
             Device& device, Transport& transport);
 
-  void Send();
+  void Send(const std::vector<BucketId>& buckets);
+  void SendOne(BucketId id);
   void AddLocally(const std::vector<Contribution>& parts);
   void Retire(bool all);
   bool in_place() const { return plan_.in_place && sums_->offloaded() == nullptr; }
@@ -76,8 +77,7 @@ class Gradients {
   std::string name_;
   std::shared_ptr<Region> sums_;
   Bucketer bucketer_;
-  Bucket open_;
-  std::vector<bool> in_open_;  // by parameter
+  std::vector<Bucket> open_;  // by bucket
   std::deque<Bucket> pending_;
   int64_t pending_bytes_ = 0;
   State state_ = State::kClear;

@@ -8,23 +8,6 @@ namespace {
 
 constexpr int64_t kSumBytes = sizeof(float);
 
-// Completes a plan whose `collect` is written for sums at the owners. Local sums hold the stripes
-// of all owners, one after another.
-SumPlan Finish(SumPlan plan, int world) {
-  const int64_t stripe_bytes = plan.region_bytes = plan.stripes.bytes();
-  if (plan.summing == Summing::kAtOwners) return plan;
-  plan.in_place = false;
-  plan.region_bytes *= world;
-  const std::vector<Segment> from_owners = std::exchange(plan.collect, {});
-  for (int sender = 0; sender < world; ++sender) {
-    for (const Segment& segment : from_owners) {
-      plan.collect.push_back(
-          {sender, segment.owner * stripe_bytes + segment.remote, segment.local, segment.bytes});
-    }
-  }
-  return plan;
-}
-
 }  // namespace
 
 Summing ChooseSumming(const Model& model) {
@@ -45,12 +28,11 @@ SumPlan PlanStriped(const Model& model, const std::vector<ParamId>& order, Summi
   Stripes stripes(world);
   for (const ParamId param : order) stripes.Append(param, model.params[param].numel, kSumBytes);
   const int64_t bytes = stripes.bytes();
-  return Finish({.summing = summing,
+  return {.summing = summing,
                  .stripes = std::move(stripes),
                  .partition_numel = bytes / kSumBytes,
-                 .in_place = true,
-                 .collect = {{rank, 0, 0, bytes}}},
-                world);
+                 .in_place = summing == Summing::kAtOwners,
+                 .collect = {{rank, 0, 0, bytes}}};
 }
 
 SumPlan PlanFlat(const Model& model, const std::vector<FlatGroup>& groups, Summing summing,
@@ -69,7 +51,7 @@ SumPlan PlanFlat(const Model& model, const std::vector<FlatGroup>& groups, Summi
     }
     plan.partition_numel += group.partition;
   }
-  return Finish(std::move(plan), world);
+  return plan;
 }
 
 }  // namespace freestep

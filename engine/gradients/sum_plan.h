@@ -25,11 +25,11 @@ enum class Summing : uint8_t {
 struct SumPlan {
   Summing summing;
   Stripes stripes;
-  int64_t region_bytes = 0;  // of sums, on each rank
   int64_t partition_numel = 0;
   // True if this rank's sums are its partition as they lie. Otherwise `collect` brings them there.
   bool in_place = false;
-  std::vector<Segment> collect;
+  std::vector<Segment> collect;  // from the stripes of their owners
+  bool fp32_only = false;        // as in SumSpec
 };
 
 // Locally, if a full fp32 gradient on every rank is small beside the model, as with LoRA.

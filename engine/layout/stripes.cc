@@ -9,6 +9,16 @@ void Stripes::Append(ParamId param, int64_t numel, int64_t element_bytes) {
   bytes_ += shard_numel * element_bytes;
 }
 
+std::vector<Range> Stripes::RangesOf(std::span<const ParamId> params) const {
+  std::vector<Range> ranges;
+  ranges.reserve(params.size());
+  for (const ParamId param : params) {
+    const Shard& shard = shards_[param];
+    ranges.push_back({shard.offset, shard.numel * shard.element_bytes});
+  }
+  return ranges;
+}
+
 uint64_t Stripes::Digest() const {
   uint64_t digest = 0;
   for (const Shard& shard : shards_) digest = Mix(digest, shard.offset);

@@ -3,11 +3,17 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "engine/layout/model.h"
 
 namespace freestep {
+
+struct Range {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
 
 // One contiguous piece of a transfer. All figures are bytes.
 struct Segment {
@@ -31,6 +37,8 @@ class Stripes {
 
   bool contains(ParamId param) const { return param < std::ssize(shards_) && shards_[param].added; }
   int64_t offset(ParamId param) const { return shards_[param].offset; }
+  // Where each rank has its shard of each of `params`, with its padding.
+  std::vector<Range> RangesOf(std::span<const ParamId> params) const;
   int64_t bytes() const { return bytes_; }
   // Equal on two ranks only if they lay the shards out alike.
   uint64_t Digest() const;

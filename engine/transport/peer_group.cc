@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <filesystem>
 #include <fstream>
 #include <new>
 
@@ -27,21 +28,21 @@ struct PeerGroup::Page {
   std::atomic<uint32_t> left = 0;
 };
 
-namespace {
-
-std::string BootId() {
+// Containers and network namespaces count as hosts of their own.
+std::string HostIdentity() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  for (const char* space : {"/proc/self/ns/net", "/proc/self/ns/pid"}) {
+    id += std::filesystem::read_symlink(space).string();
+  }
   return id;
 }
-
-}  // namespace
 
 std::unique_ptr<PeerGroup> PeerGroup::Join(int rank, const AllGather& all_gather,
                                            Scheduler& scheduler, Seconds timeout) {
   auto own = SharedMemory::Create(sizeof(Page));
   new (own->data()) Page;
-  const std::string host = BootId();
+  const std::string host = HostIdentity();
   const std::vector<std::string> messages = all_gather(own->handle().Encode() + host);
 
   std::unique_ptr<PeerGroup> group(new PeerGroup(rank, scheduler, timeout));
@@ -50,7 +51,7 @@ std::unique_ptr<PeerGroup> PeerGroup::Join(int rank, const AllGather& all_gather
   for (int peer = 0; peer < group->world(); ++peer) {
     if (messages[peer].substr(sizeof(SharedMemory::Handle)) != host) {
       throw Error("ranks ", rank, " and ", peer,
-                  " are on different hosts, which is not supported yet");
+                  R"( are on different hosts, but the transport is "peer". Use "auto".)");
     }
   }
   for (int peer = 0; peer < group->world(); ++peer) {
@@ -132,10 +133,8 @@ bool PeerGroup::Present(int rank) const {
 void PeerGroup::Meet(const Purpose& purpose, std::string_view message, bool failed) {
   if (!failed_at_.empty()) throw Error("the ranks lost each other at ", failed_at_);
   failed_at_ = purpose.text;
-  if (observer_) observer_->Arrive(purpose.text);
-  const absl::Cleanup depart = [this] {
-    if (observer_) observer_->Depart();
-  };
+  observer_->Arrive(purpose.text);
+  const absl::Cleanup depart = [this] { observer_->Depart(); };
   Page& own = page(rank_);
   Page::Arrival& arrival =
       own.arrivals[++fences_ % 2] = {.digest = purpose.digest, .failed = failed};
@@ -144,7 +143,12 @@ void PeerGroup::Meet(const Purpose& purpose, std::string_view message, bool fail
   own.fences.store(fences_);
   scheduler_.Wake(own.fences);
   AwaitArrivals(purpose);
-  ComparePurposes();
+  std::vector<Purpose> purposes;
+  for (int peer = 0; peer < world(); ++peer) {
+    const Page::Arrival& other = page(peer).arrivals[fences_ % 2];
+    purposes.push_back({other.text.data(), other.digest});
+  }
+  ComparePurposes(purposes);
   failed_at_.clear();
 }
 
@@ -161,35 +165,15 @@ void PeerGroup::AwaitArrivals(const Purpose& purpose) {
         if (!late(peer)) continue;
         // It may arrive and then exit between the first two looks.
         if (!Present(peer) && late(peer)) {
-          throw Error("rank ", peer, " exited while rank ", rank_, " waited for it at ",
-                      purpose.text, ". The cause is in its own output.\n",
-                      observer_ ? observer_->ExplainLoss() : "");
+          throw Error("", ExitedWhileAwaited(peer, rank_, purpose.text), "\n",
+                      observer_->ExplainLoss());
         }
         missing.push_back(peer);
       }
       if (!missing.empty() && scheduler_.Elapsed() > deadline) {
-        throw Error(
-            "rank ", rank_, " waited ", timeout_.count(), " s at ", purpose.text, " for rank ",
-            absl::StrJoin(missing, ", "),
-            ". Look for a collective call that only some ranks make; if they are merely slow, "
-            "raise the timeout of the process group.");
+        throw Error("", WaitedTooLong(rank_, timeout_.count(), purpose.text,
+                                      "rank " + absl::StrJoin(missing, ", ")));
       }
-    }
-  }
-}
-
-void PeerGroup::ComparePurposes() const {
-  const Page::Arrival& first = page(0).arrivals[fences_ % 2];
-  for (int peer = 1; peer < world(); ++peer) {
-    const Page::Arrival& other = page(peer).arrivals[fences_ % 2];
-    if (other.text != first.text) {
-      throw Error("rank 0 is at ", first.text.data(), ", but rank ", peer, " is at ",
-                  other.text.data(), ". All ranks must make these calls in one order.");
-    }
-    if (other.digest != first.digest) {
-      throw Error(
-          "ranks 0 and ", peer, " are at ", first.text.data(),
-          " with different parameters. They must agree in order, size, dtype and requires_grad.");
     }
   }
 }

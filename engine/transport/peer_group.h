@@ -9,27 +9,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "engine/device/scheduler.h"
-#include "engine/error.h"
+#include "engine/transport/observer.h"
+#include "engine/transport/purpose.h"
 #include "engine/transport/shared_memory.h"
-#include "engine/transport/transport.h"
 
 namespace freestep {
 
-// An error that all ranks throw together. They are still in step.
-class SharedError : public Error {
- public:
-  using Error::Error;
-};
-
-// Hears of a rank's waits at fences, on the thread that waits.
-class FenceObserver {
- public:
-  virtual ~FenceObserver() = default;
-  virtual void Arrive(const std::string& purpose) = 0;
-  virtual void Depart() = 0;
-  // What is known of a rank that has gone, in lines of their own; or nothing.
-  virtual std::string ExplainLoss() = 0;
-};
+// Ranks with the same identity can open each other's memory.
+std::string HostIdentity();
 
 // The ranks of one host, joined by a control page each: fences, a lock for each owner, and the
 // exchange of messages. A wait ends with an error when the rank waited for is gone, or on a
@@ -55,7 +42,7 @@ class PeerGroup {
   // The same for a step without a result.
   void Agree(const Purpose& purpose, absl::FunctionRef<void()> step);
 
-  void Observe(std::unique_ptr<FenceObserver> observer) { observer_ = std::move(observer); }
+  void Observe(std::unique_ptr<Observer> observer) { observer_ = std::move(observer); }
 
   // Counts this rank as gone, and waits until all are, or for the timeout.
   void Leave();
@@ -74,13 +61,12 @@ class PeerGroup {
   bool Present(int rank) const;
   void Meet(const Purpose& purpose, std::string_view message, bool failed);
   void AwaitArrivals(const Purpose& purpose);
-  void ComparePurposes() const;
 
   int rank_;
   Scheduler& scheduler_;
   Seconds timeout_;
   std::vector<std::unique_ptr<SharedMemory>> pages_;
-  std::unique_ptr<FenceObserver> observer_;
+  std::unique_ptr<Observer> observer_ = std::make_unique<Observer>();
   uint32_t fences_ = 0;
   std::string failed_at_;  // a fence that did not complete leaves the ranks out of step for good
 };

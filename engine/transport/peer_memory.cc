@@ -80,14 +80,8 @@ Buffer PeerMemory::Keep(int64_t bytes, const Purpose& purpose) {
 void PeerMemory::FreeReturnedLoans() { loans_->FreeReturned(); }
 
 Parts PeerMemory::ShareOnHost(int64_t bytes, const Purpose& purpose) {
-  // Pinned pages cannot be swapped out, so a shortage would bring the OOM killer, not an error.
   group_.Agree(purpose, [&] {
-    if (accelerator_ == nullptr) return;
-    const int64_t needed = bytes * group_.world();
-    if (const int64_t available = AvailableHostBytes(); needed > available) {
-      throw Error("", purpose.text, " needs ", MiB(needed), " of pinned host memory, but only ",
-                  MiB(available), " are available");
-    }
+    if (accelerator_ != nullptr) CheckRoomToPin(bytes * group_.world(), purpose.text);
   });
   std::shared_ptr<SharedMemory> own;
   const std::vector<std::string> handles = group_.Exchange(purpose, [&] {

@@ -32,7 +32,7 @@ class Probe {
         device_(device),
         transport_(transport),
         shards_(transport.AllocateShards({kBytes, kBytes * group.world()}, purpose_)),
-        sums_(transport.AllocateSums(kBytes, purpose_)),
+        sums_(transport.AllocateSums({kBytes, {{group.rank(), 0, 0, kBytes}}}, purpose_)),
         scratch_(device.Allocate(kBytes)) {}
 
   void Run() {
@@ -75,10 +75,9 @@ class Probe {
       bucket.push_back({peer, 0, shards_->local(), DType::kFloat32, 1, kCount});
       std::ranges::transform(expected, Pattern(peer, round), expected.begin(), std::plus());
     }
-    transport_.Add(*sums_, bucket, "freestep: probe");
+    transport_.Add(*sums_, 0, bucket, "freestep: probe");
     device_.compute().Zero({{scratch_.get(), kBytes}});
-    const Segment own{group_.rank(), 0, 0, kBytes};
-    transport_.Collect(*sums_, {&own, 1}, scratch_.get(), purpose_);
+    transport_.Collect(*sums_, scratch_.get(), purpose_);
     group_.Agree(purpose_, [&] {
       if (Scratch() != expected) throw Error("the sums are not what the other ranks added");
     });

@@ -34,6 +34,7 @@ struct PeerRegion : Region {
   Placement placement = Placement::kHost;
   Buffer own;
   int64_t mirror_part_bytes = 0;
+  std::vector<Segment> collect;  // those of different owners may overlap at this end
 };
 
 std::shared_ptr<PeerRegion> Share(PeerMemory& memory, int rank, int64_t bytes, Placement placement,
@@ -80,8 +81,16 @@ std::shared_ptr<Region> PeerTransport::AllocateShards(const ShardSpec& spec,
   return region;
 }
 
-std::shared_ptr<Region> PeerTransport::AllocateSums(int64_t bytes, const Purpose& purpose) {
-  return Share(memory_, rank(), bytes, placement_, purpose);
+std::shared_ptr<Region> PeerTransport::AllocateSums(const SumSpec& spec, const Purpose& purpose) {
+  auto region = Share(memory_, rank(), spec.bytes * (spec.local ? world() : 1), placement_, purpose);
+  if (!spec.local) region->collect = spec.collect;
+  for (int sender = 0; spec.local && sender < world(); ++sender) {
+    for (const Segment& segment : spec.collect) {
+      region->collect.push_back(
+          {sender, segment.owner * spec.bytes + segment.remote, segment.local, segment.bytes});
+    }
+  }
+  return region;
 }
 
 void PeerTransport::Expose(const Region& region, const Extent& extent) {
@@ -122,11 +131,15 @@ std::shared_ptr<Event> PeerTransport::Fetch(const Region& region, const Extent& 
   return stream.Record();
 }
 
-std::shared_ptr<Event> PeerTransport::Add(const Region& region,
-                                          std::span<const Contribution> bucket,
+void PeerTransport::Await(const std::shared_ptr<Event>& arrival) {
+  device_.compute().WaitFor(arrival);
+}
+
+std::shared_ptr<Event> PeerTransport::Add(const Region& region, int /*bucket*/,
+                                          std::span<const Contribution> parts,
                                           const std::string& label) {
   std::vector<std::vector<AddOp>> slices(world());
-  for (const Contribution& part : bucket) {
+  for (const Contribution& part : parts) {
     float* to = AsFloats(PeerRegion::Of(region).At(part.owner, part.remote));
     slices[part.owner].push_back({part.from, part.dtype, part.scale, to, part.count});
   }
@@ -151,11 +164,10 @@ void PeerTransport::AddSlices(std::vector<std::vector<AddOp>>& slices) {
   }
 }
 
-void PeerTransport::Collect(const Region& region, std::span<const Segment> table, std::byte* to,
-                            const Purpose& purpose) {
+void PeerTransport::Collect(const Region& region, std::byte* to, const Purpose& purpose) {
   std::vector<std::vector<AddOp>> adds(world());
   std::vector<ZeroOp> zeroes;
-  for (const Segment& segment : table) {
+  for (const Segment& segment : PeerRegion::Of(region).collect) {
     std::byte* from = PeerRegion::Of(region).At(segment.owner, segment.remote);
     const int64_t count = segment.bytes / SizeOf(DType::kFloat32);
     adds[segment.owner].push_back({from, DType::kFloat32, 1, AsFloats(to + segment.local), count});
@@ -167,6 +179,19 @@ void PeerTransport::Collect(const Region& region, std::span<const Segment> table
   Fence(purpose);
 }
 
+void PeerTransport::Replicate(const Region& region, std::span<const Extent> ranges,
+                              const Purpose& purpose) {
+  Expose(region, ranges[rank()]);
+  Fence(purpose);
+  // Each rank starts at a different owner.
+  for (int turn = 1; turn < world(); ++turn) {
+    const Extent& range = ranges[(rank() + turn) % world()];
+    Fetch(region, range, region.local() + range.start);
+  }
+  // Waits for the fetches, and keeps an owner from writing while a slower rank still reads.
+  Fence(purpose);
+}
+
 void PeerTransport::Fence(const Purpose& purpose) {
   FinishAdds();
   for (const auto& [placement, stream] : fetch_streams_) stream->Synchronize();
@@ -175,7 +200,7 @@ void PeerTransport::Fence(const Purpose& purpose) {
   memory_.FreeReturnedLoans();
 }
 
-void PeerTransport::Gate() {
+void PeerTransport::Gate(const ForeignCall& /*call*/) {
   // An add that stalled behind the collective would keep its lock, and with it other ranks.
   FinishAdds();
   memory_.FreeReturnedLoans();

@@ -28,15 +28,18 @@ class PeerTransport : public Transport {
   int world() const override { return group_->world(); }
 
   std::shared_ptr<Region> AllocateShards(const ShardSpec& spec, const Purpose& purpose) override;
-  std::shared_ptr<Region> AllocateSums(int64_t bytes, const Purpose& purpose) override;
+  std::shared_ptr<Region> AllocateSums(const SumSpec& spec, const Purpose& purpose) override;
   void Expose(const Region& region, const Extent& extent) override;
   std::shared_ptr<Event> Fetch(const Region& region, const Extent& extent, std::byte* to) override;
-  std::shared_ptr<Event> Add(const Region& region, std::span<const Contribution> bucket,
+  void Await(const std::shared_ptr<Event>& arrival) override;
+  std::shared_ptr<Event> Add(const Region& region, int bucket, std::span<const Contribution> parts,
                              const std::string& label) override;
-  void Collect(const Region& region, std::span<const Segment> table, std::byte* to,
-               const Purpose& purpose) override;
+  void Collect(const Region& region, std::byte* to, const Purpose& purpose) override;
+  void Replicate(const Region& region, std::span<const Extent> ranges,
+                 const Purpose& purpose) override;
   void Fence(const Purpose& purpose) override;
-  void Gate() override;
+  void Gate(const ForeignCall& call) override;
+  // It uses neither the device nor CheckInterrupts.
   void Leave() override;
 
  private:

@@ -33,6 +33,8 @@ constexpr size_t kCalls = 64;
 constexpr size_t kEvents = 8192;
 constexpr size_t kRoute = 16'384;
 constexpr size_t kLongestText = 1000;
+// As an exit status: the script has ended without an exception, and its process is shutting down.
+constexpr int32_t kStatusToCome = INT32_MIN;
 
 // The offset of a string in Record::texts. Zero is the empty string.
 using Text = uint32_t;

@@ -133,6 +133,11 @@ void Recorder::EndRoute() {
   route_digest_ = 0;
 }
 
+uint64_t Recorder::route_digest() {
+  const std::lock_guard lock(mutex_);
+  return route_digest_;
+}
+
 void Recorder::NoteTransfer(std::string_view label) {
   const Change change(*this);
   Log(EventKind::kTransfer, Intern(label));

@@ -61,6 +61,7 @@ class Recorder {
   // With `on_route`, it is one of the modules that ranks are compared by, until EndRoute.
   void EnterUnit(std::string_view name, bool on_route);
   void EndRoute();
+  uint64_t route_digest();
   void NoteTransfer(std::string_view label);
 
   // Its index, or -1 if the record is full. Launch ignores -1, and so do the calls with its ticket.

@@ -78,7 +78,9 @@ struct Snapshot {
   std::vector<Event> events;       // oldest first
 
   bool gone() const { return !alive || ending != Ending::kNone; }
-  bool finished() const { return ending == Ending::kExited && exit_status == 0; }
+  bool finished() const {
+    return ending == Ending::kExited && (exit_status == 0 || exit_status == format::kStatusToCome);
+  }
 };
 
 // Throws Error unless all numbers and indices are in range.

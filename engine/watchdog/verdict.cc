@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "engine/watchdog/wait_graph.h"
 #include "engine/watchdog/wording.h"
 
@@ -29,13 +30,19 @@ std::string Report(const std::string& headline, const std::map<int, std::string>
   return Printable(absl::StrCat("freestep: ", headline, "\n", Lines(ranks), advice, "\n"));
 }
 
-// What each rank ran at the first place where their routes differ.
-std::map<int, std::string> Fork(const WaitGraph::Disagreement& calls) {
-  std::map<int, std::span<const std::string>> routes;
+using Routes = std::map<int, std::span<const std::string>>;
+
+Routes RoutesBefore(const WaitGraph::Disagreement& calls) {
+  Routes routes;
   for (const auto& [rank, call] : calls) {
     if (call->route_size < 0 || call->route_size > std::ssize(rank->route)) continue;
     routes[rank->rank] = std::span(rank->route).first(call->route_size);
   }
+  return routes;
+}
+
+// What each rank ran at the first place where their routes differ.
+std::map<int, std::string> Fork(const Routes& routes) {
   if (routes.empty()) return {};
   const std::span<const std::string> first = routes.begin()->second;
   size_t fork = first.size();
@@ -51,6 +58,23 @@ std::map<int, std::string> Fork(const WaitGraph::Disagreement& calls) {
     lines[rank] = absl::StrCat("ran ", fork < route.size() ? route[fork] : "nothing", after);
   }
   return lines;
+}
+
+std::string DivergenceReport(const Snapshot& rank, const std::map<int, std::string>& lines) {
+  const char* advice = "freestep trains this exactly. Later divergences are not logged.";
+  if (rank.strict) advice = R"(The job ends, since "on_divergence" is "error".)";
+  if (rank.observing) {
+    advice =
+        "Stock ZeRO pairs collectives by their order, so it now hangs, fails, or trains on wrongly "
+        R"(paired gradients. Without "mode": "observe", freestep trains this exactly.)";
+  }
+  return Report(absl::StrCat("ranks ran different modules at step ", rank.step), lines, advice);
+}
+
+std::string DeadlockReport(int64_t step, const std::map<int, std::string>& lines,
+                           const std::string& advice) {
+  return Report(step > 0 ? absl::StrCat("deadlock at step ", step) : "deadlock before the first step",
+                lines, advice);
 }
 
 class Diagnosis {
@@ -94,27 +118,16 @@ class Diagnosis {
     const WaitGraph::Disagreement calls = graph_.FirstDivergence();
     if (calls.empty()) return false;
     const Snapshot& first = *calls[0].first;
-    std::map<int, std::string> lines = Fork(calls);
+    std::map<int, std::string> lines = Fork(RoutesBefore(calls));
     if (lines.empty()) return false;
-    const char* advice = "freestep trains this exactly. Later divergences are not logged.";
-    if (first.strict) advice = R"(The job ends, since "on_divergence" is "error".)";
-    if (first.observing) {
-      advice =
-          "Stock ZeRO pairs collectives by their order, so it now hangs, fails, or trains on "
-          "wrongly "
-          R"(paired gradients. Without "mode": "observe", freestep trains this exactly.)";
-    }
-    verdict_.divergence =
-        Report(absl::StrCat("ranks ran different modules at step ", first.step), lines, advice);
+    verdict_.divergence = DivergenceReport(first, lines);
     return first.strict && Conclude(Finding::kDivergence, verdict_.divergence);
   }
 
   bool Deadlock(int64_t step, const std::map<int, std::string>& lines, const std::string& advice) {
-    const std::string headline =
-        step > 0 ? absl::StrCat("deadlock at step ", step) : "deadlock before the first step";
     // Under stock ZeRO, that is the likely cause.
     const std::string cause = ranks_[0].observing ? verdict_.divergence : "";
-    return Conclude(Finding::kDeadlock, Report(headline, lines, advice) + cause);
+    return Conclude(Finding::kDeadlock, DeadlockReport(step, lines, advice) + cause);
   }
 
   bool Mismatch() {
@@ -249,6 +262,26 @@ bool Verdict::Ends(int rank) const {
 }
 
 Verdict Diagnose(std::span<const Snapshot> ranks) { return Diagnosis(ranks).Run(); }
+
+std::string Testimony(const Snapshot& own, Finding finding, const std::string& purpose) {
+  if (finding == Finding::kDivergence) return absl::StrJoin(own.route, "\n");
+  if (own.wait_channel >= 0) return Activity(own);
+  return absl::StrCat("waits at ", purpose, "; ", Whereabouts(own));
+}
+
+std::string ReportOn(const Snapshot& own, Finding finding, std::span<const std::string> by_rank) {
+  std::map<int, std::string> lines;
+  std::map<int, std::vector<std::string>> modules;
+  Routes routes;
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+    lines[rank] = by_rank[rank];
+    routes[rank] = modules[rank] = absl::StrSplit(by_rank[rank], '\n', absl::SkipEmpty());
+  }
+  if (finding == Finding::kDivergence) return DivergenceReport(own, Fork(routes));
+  return DeadlockReport(own.step, lines,
+                        "Every rank waits, and no call has all its ranks. Make each of these calls "
+                        "on all ranks of its group, in one order and with the same sizes.");
+}
 
 const char* NameOf(Finding finding) {
   constexpr std::array kNames{"deadlock", "divergence", "lost rank", "cut link",

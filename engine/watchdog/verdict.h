@@ -30,6 +30,11 @@ struct Verdict {
 // `ranks` are valid snapshots of one job, in ascending order.
 Verdict Diagnose(std::span<const Snapshot> ranks);
 
+// For a deadlock or divergence that ranks have found without each other's records: what one of them
+// tells the others, and the report that all of that makes.
+std::string Testimony(const Snapshot& own, Finding finding, const std::string& purpose);
+std::string ReportOn(const Snapshot& own, Finding finding, std::span<const std::string> by_rank);
+
 const char* NameOf(Finding finding);
 
 }  // namespace freestep::watchdog

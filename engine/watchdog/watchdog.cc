@@ -14,6 +14,7 @@
 
 #include "engine/error.h"
 #include "engine/watchdog/folder.h"
+#include "engine/watchdog/wording.h"
 
 namespace freestep::watchdog {
 namespace {
@@ -36,7 +37,7 @@ void Await(std::chrono::duration<double> patience, const std::function<bool()>& 
 }  // namespace
 
 Watchdog::Watchdog(const Recorder::Identity& identity, std::function<void()> before_exit)
-    : rank_(identity.rank), before_exit_(std::move(before_exit)) {
+    : rank_(identity.rank), strict_(identity.strict), before_exit_(std::move(before_exit)) {
   const std::filesystem::path root = RecordRoot();
   folder_ = root / identity.job;
   if (mkdir(folder_.c_str(), S_IRWXU) == 0) PruneJobs(root, kKeptJobs);
@@ -69,7 +70,10 @@ void Watchdog::Close(int status) {
   Stop();
   recorder_->Exited(status);
   try {
-    if (std::ranges::all_of(Look(), &Snapshot::finished)) RemoveJob(folder_);
+    const auto ended_well = [](const Snapshot& rank) {
+      return rank.finished() && rank.exit_status == 0;
+    };
+    if (std::ranges::all_of(Look(), ended_well)) RemoveJob(folder_);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a damaged record stays
   }
 }
@@ -81,6 +85,12 @@ std::vector<Snapshot> Watchdog::Look(const Detail& detail) const {
     ranks.back().alive |= peer.rank == rank_;
   }
   return ranks;
+}
+
+Snapshot Watchdog::Own() const {
+  Snapshot own = std::ranges::find(peers_, rank_, &Peer::rank)->file->Read({.route = true});
+  own.alive = true;
+  return own;
 }
 
 Recorder::Ticket Watchdog::Launch(int channel, const Recorder::CallSpec& spec) {
@@ -148,11 +158,50 @@ std::string Watchdog::ExplainLoss(double patience) {
     return verdict.finding <= Finding::kLost;
   });
   if (verdict.finding <= Finding::kDivergence) End(verdict.finding, verdict.report);
-  if (verdict.finding != Finding::kLost) return "";
-  recorder_->SaveReport(verdict.finding, verdict.report);
   const std::lock_guard lock(mutex_);
+  const std::optional<Verdict> heard = std::exchange(heard_, {});
+  if (verdict.finding != Finding::kLost) {
+    if (heard) recorder_->SaveReport(heard->finding, heard->report);
+    return heard ? WithPath(heard->report) : "";
+  }
+  recorder_->SaveReport(verdict.finding, verdict.report);
   loss_told_ = true;
   return WithPath(verdict.report);
+}
+
+std::string Watchdog::Testify(Finding finding, const std::string& purpose) {
+  return Testimony(Own(), finding, purpose);
+}
+
+void Watchdog::Conclude(Finding finding, const std::vector<std::string>& by_rank) {
+  End(finding, ReportOn(Own(), finding, by_rank));
+}
+
+void Watchdog::HearOfLoss(Finding finding, const std::string& cause) {
+  Verdict verdict;
+  verdict.finding = finding;
+  verdict.report = Printable(absl::StrCat("freestep: ", cause, "\n"));
+  const std::lock_guard lock(mutex_);
+  heard_ = std::move(verdict);
+}
+
+// The record does not say when a GPU's collective has ended, so a rank that has made one gets longer.
+void Watchdog::EndIfStranded() {
+  std::unique_lock lock(mutex_);
+  const std::optional<Verdict> heard = heard_;
+  lock.unlock();
+  if (!heard) return;
+  const Snapshot own = Own();
+  uint64_t calls = 0;
+  bool on_gpu = false;
+  for (const Channel& channel : own.channels) {
+    calls += channel.launched;
+    on_gpu |= std::ranges::any_of(channel.calls, &Call::awaited);
+  }
+  const bool blocked = own.wait_channel >= 0;
+  const bool still = std::exchange(calls_seen_, calls) == calls && !own.gone();
+  rounds_stranded_ = still && (blocked || on_gpu) ? rounds_stranded_ + 1 : 0;
+  if (rounds_stranded_ > (blocked ? 3 : 10) * kRoundsOfGrace) End(heard->finding, heard->report);
 }
 
 void Watchdog::Watch() {
@@ -179,6 +228,7 @@ void Watchdog::Round() {
     const auto finding = static_cast<Finding>(std::clamp(order.get() - '0', 0, 2));
     End(finding, {std::istreambuf_iterator(order), {}});
   }
+  EndIfStranded();
   // While every rank moves, there is nothing to find.
   bool all_move = true;
   for (Peer& peer : peers_) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -40,6 +41,16 @@ class Watchdog {
   // closes its connections before it is gone.
   std::string ExplainLoss(double patience);
 
+  // The next four are for a transport that knows of ranks on other hosts.
+
+  // What ranks must agree on when they meet: their route if divergence is an error, and else zero.
+  uint64_t StrictRoute() { return strict_ ? recorder_->route_digest() : 0; }
+  // As Testimony and ReportOn. The second ends the process.
+  std::string Testify(Finding finding, const std::string& purpose);
+  [[noreturn]] void Conclude(Finding finding, const std::vector<std::string>& by_rank);
+  // Ends the process if its training thread then stays blocked, and does not call ExplainLoss.
+  void HearOfLoss(Finding finding, const std::string& cause);
+
   // The rank's last call. The last rank of a job that has ended well removes the records.
   void Close(int status);
 
@@ -54,6 +65,8 @@ class Watchdog {
   };
 
   std::vector<Snapshot> Look(const Detail& detail = {}) const;
+  Snapshot Own() const;
+  void EndIfStranded();
   bool Disagrees(const Recorder::Ticket& ticket);
   void PairChannels();
   void Watch();
@@ -63,12 +76,15 @@ class Watchdog {
   void Stop();
 
   int rank_;
+  bool strict_;
   std::function<void()> before_exit_;
   std::filesystem::path folder_;
   std::unique_ptr<Recorder> recorder_;
   std::vector<Peer> peers_;  // with this rank, in order
   // For the thread alone.
   int rounds_doomed_ = 0;
+  int rounds_stranded_ = 0;
+  uint64_t calls_seen_ = 0;
   bool damage_told_ = false;
   bool stall_told_ = false;
 
@@ -76,6 +92,7 @@ class Watchdog {
   uint32_t own_channels_seen_ = 0;
   bool divergence_told_ = false;
   bool loss_told_ = false;
+  std::optional<Verdict> heard_;
   bool stopping_ = false;
   std::condition_variable stop_;
   std::thread thread_;

@@ -46,6 +46,7 @@ std::string Fate(const Snapshot& rank) {
   if (rank.ending == Ending::kRaised) {
     return "raised " + absl::StrReplaceAll(rank.exception, {{"\n", " "}});
   }
+  if (rank.exit_status == format::kStatusToCome) return "exited";
   if (rank.ending == Ending::kExited) return absl::StrCat("exited with status ", rank.exit_status);
   if (rank.signal == SIGTERM) return "was ended by SIGTERM, as from a launcher or scheduler";
   if (rank.signal != 0) return "crashed with " + SignalName(rank.signal);

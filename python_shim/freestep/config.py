@@ -18,6 +18,8 @@ class ConfigError(ValueError):
 @dataclasses.dataclass(frozen=True)
 class Options:
     enabled: bool = True
+    transport: str = "auto"
+    link_seconds: float = 15.0
     placement: str = "auto"
     mode: str = "train"
     watchdog: bool = True
@@ -26,6 +28,7 @@ class Options:
 
 
 CHOICES = {
+    "transport": ("auto", "peer", "collective"),
     "placement": ("auto", "device", "host"),
     "mode": ("train", "observe"),
     "on_divergence": ("continue", "error"),
@@ -35,6 +38,11 @@ CHOICES = {
 def read_options(ds_config: Mapping[str, Any]) -> Options:
     """The options in `ds_config`, with the environment's overrides."""
     options = _parse(ds_config[KEY]) if KEY in ds_config else _absent(ds_config)
+    if transport := os.environ.get("FREESTEP_TRANSPORT"):
+        if transport not in CHOICES["transport"]:
+            choices = ", ".join(CHOICES["transport"])
+            raise ConfigError(f"the environment variable FREESTEP_TRANSPORT is {transport!r}; it must be one of {choices}")
+        options = dataclasses.replace(options, transport=transport)
     match os.environ.get("FREESTEP", ""):
         case "":
             return options
@@ -65,7 +73,7 @@ def _parse(section: object) -> Options:
         if key in CHOICES and value not in CHOICES[key]:
             choices = ", ".join(map(json.dumps, CHOICES[key]))
             raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be one of {choices}')
-        if key == "stall_seconds":
+        if key.endswith("_seconds"):
             if type(value) not in (int, float) or not value > 0:
                 raise ConfigError(f'"{key}" under "{KEY}" is {value!r}; it must be a positive number, without quotes')
         elif type(value) is not (wanted := type(defaults[key])):

@@ -6,7 +6,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from freestep import gloo_exit
+from freestep import ending, gloo_exit, groups, network
 from freestep.config import ConfigError, Options
 from freestep.native import native
 
@@ -18,6 +18,7 @@ class _Joined:
     runtime: native.Runtime
     device: torch.device
     placement: str
+    transport: str
     engines: int = 0
 
 
@@ -29,22 +30,39 @@ def join(device: torch.device, options: Options) -> tuple[native.Runtime, str]:
     """Collective. The runtime, and the name by which its errors refer to the engine that is being made."""
     group = dist.distributed_c10d._get_default_group()
     if group not in _joined:
-        gloo_exit.install()
-        timeout = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
-        placement = _PLACEMENTS[options.placement]
-        runtime = native.Runtime(dist.get_rank(), dist.get_world_size(), device, placement, timeout, _all_gather)
-        _joined[group] = _Joined(runtime, device, options.placement)
+        _joined[group] = _connect(group, device, options)
     joined = _joined[group]
-    if device != joined.device or options.placement not in ("auto", joined.placement):
-        raise ConfigError(
-            f'this engine is on {device} with "placement" "{options.placement}", but the first of this process is on '
-            f'{joined.device} with "{joined.placement}". All engines of a process share one transport.'
-        )
+    for key in ("placement", "transport"):
+        wanted, first = getattr(options, key), getattr(joined, key)
+        if device != joined.device or wanted not in ("auto", first):
+            raise ConfigError(
+                f'this engine is on {device} with "{key}" "{wanted}", but the first of this process is on '
+                f'{joined.device} with "{first}". All engines of a process share one transport.'
+            )
     joined.engines += 1
     return joined.runtime, f"engine {joined.engines}"
 
 
-def _all_gather(own: bytes) -> list[bytes]:
-    messages = [b""] * dist.get_world_size()
-    dist.all_gather_object(messages, own)
-    return messages
+def _connect(group: dist.ProcessGroup, device: torch.device, options: Options) -> _Joined:
+    gloo_exit.install()
+    hosts, wishes = zip(*groups.all_gather((native.host_identity(), options.transport)), strict=True)
+    if other := next((rank for rank, wish in enumerate(wishes) if wish != wishes[0]), 0):
+        raise ConfigError(
+            f'the transport is "{wishes[0]}" on rank 0, but "{wishes[other]}" on rank {other}. '
+            "Set FREESTEP_TRANSPORT on all hosts, or on none."
+        )
+    one_host = len(set(hosts)) == 1
+    transport = options.transport if options.transport != "auto" else "peer" if one_host else "collective"
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    job = native.Job(dist.get_rank(), dist.get_world_size(), device, timeout.total_seconds())
+    if transport == "peer":
+        runtime = native.join_peers(job, _PLACEMENTS[options.placement], groups.all_gather)
+    else:
+        address = network.own_address(one_host)
+        on_nccl = device.type != "cpu" and groups.backend_of(group, device.type) == "nccl"
+        gloo = None if on_nccl else network.connect_gloo(address, timeout)
+        runtime = native.join_collective(job, network.connect_tree(address, options.link_seconds), gloo)
+        groups.follow()
+        groups.gate_making_and_ending()
+        ending.install(runtime)
+    return _Joined(runtime, device, options.placement, transport)

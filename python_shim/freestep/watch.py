@@ -4,7 +4,6 @@ import functools
 import secrets
 import sys
 import time
-import traceback
 import weakref
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from freestep import ending, groups
 from freestep.config import Options
 from freestep.native import native
 
@@ -26,12 +26,13 @@ def start(options: Options) -> None:
     _watched.add(world)
     _install()
     native.start_watching(None)
-    names = [""] * dist.get_world_size()
-    dist.all_gather_object(names, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    groups.follow()
+    ending.install()
+    names = groups.all_gather(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
     observing, strict = options.mode == "observe", options.on_divergence == "error"
     dog = None
     try:
-        identity = names[0], _text(Path(sys.argv[0]).name), dist.get_rank(), len(names)
+        identity = names[0], ending.as_text(Path(sys.argv[0]).name), dist.get_rank(), len(names)
         dog = native.Watchdog(*identity, observing, strict, options.stall_seconds)
     except RuntimeError as error:
         if observing or strict:
@@ -39,32 +40,12 @@ def start(options: Options) -> None:
         # A full /tmp is no reason to stop training.
         print(f"{error}\nfreestep: rank {dist.get_rank()} runs without the watchdog", file=sys.stderr, flush=True)
     # Every record exists before any rank looks for it.
-    dist.all_gather_object(names, "")
+    groups.all_gather(None)
     native.start_watching(dog)
-
-
-def _text(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _describe_group(group: Any, device_type: str) -> tuple[str, list[int], int, bool] | None:
-    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group)
-    if ranks is None or dist.group.WORLD not in _watched:
-        return None  # made by hand, or part of a later job
-    backend = _backend(dist.distributed_c10d._world.pg_backend_config[group], device_type)
-    return f"{backend} group {group.group_name}", sorted(ranks, key=ranks.__getitem__), group.rank(), backend == "nccl"
-
-
-@functools.cache
-def _backend(config: str, device_type: str) -> str:
-    """Of a config such as "cpu:gloo,cuda:nccl"."""
-    backends = dict(pair.split(":") for pair in config.split(","))
-    return backends.get(device_type, next(iter(backends.values())))
 
 
 @functools.cache
 def _install() -> None:
-    native.describe_groups_with(_describe_group)
     stock_wait, stock_hook = dist.Work.wait, sys.excepthook
 
     def wait(work: Any, *timeout: Any, **named: Any) -> Any:
@@ -75,7 +56,7 @@ def _install() -> None:
         stock_hook(kind, error, trace)
         # Only now, since the other ranks' exit makes a launcher kill this one. An interactive session goes on.
         if not sys.flags.inspect and not hasattr(sys, "ps1"):
-            native.raised(_text("".join(traceback.format_exception_only(error)).strip()))
+            native.raised(ending.describe(error))
 
     torch.distributed.Work.wait = wait  # type: ignore[method-assign,assignment]
     sys.excepthook = hook

@@ -29,6 +29,8 @@ class CudaStream : public Stream {
   std::shared_ptr<Event> Record() override;
   void WaitFor(std::shared_ptr<Event> event) override;
 
+  cudaStream_t handle() const { return stream_; }
+
   // Launches every kernel once. A first launch can block all CUDA calls of the process until the
   // GPU is idle, which it never is while a collective waits for another rank.
   void LoadKernels();

@@ -20,6 +20,10 @@ def _norm(flat: torch.Tensor) -> torch.Tensor:
 class Optimizer(ZeROOptimizer):
     gradients: native.GradientSink
 
+    @property
+    def fp32_only(self) -> bool:
+        return self.communication_data_type is torch.float32
+
     def overlapping_partition_gradients_reduce_epilogue(self) -> None:
         self.gradients.end_backward()
 

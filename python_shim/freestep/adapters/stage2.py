@@ -16,6 +16,13 @@ from freestep.adapters.optimizer import Optimizer
 from freestep.native import native
 
 
+def _refuse_to_save(*_: Any) -> None:
+    raise RuntimeError(
+        "freestep: the job failed while the ranks exchanged the weights of a step, so this rank has only some of them. "
+        "Resume from the last checkpoint."
+    )
+
+
 class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
     def __init__(self, runtime: native.Runtime, name: str, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._runtime, self._name, self._module = runtime, name, module
@@ -45,7 +52,7 @@ class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
         ]
         scale = 1 / dist.get_world_size() if self.gradient_average else 1
         self.gradients = native.GradientSink.flat(
-            self._runtime, layout.native, groups, self.reduce_bucket_size, scale, self._name
+            self._runtime, layout.native, groups, self.reduce_bucket_size, scale, self.fp32_only, self._name
         )
         for index, param in zip(layout.indices(trainable), trainable, strict=True):
             take = functools.partial(self.gradients.take_from, index)
@@ -59,8 +66,12 @@ class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
         self.gradients.clear()
 
     def _publish(self, **_: Any) -> None:
-        for weights in self._weights:
-            weights.publish()
+        try:
+            for weights in self._weights:
+                weights.publish()
+        except BaseException:
+            self._module.register_state_dict_pre_hook(_refuse_to_save)
+            raise
 
     # Behind deepspeed.utils.safe_get_full_grad and safe_set_full_grad.
 

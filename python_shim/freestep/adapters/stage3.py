@@ -39,6 +39,7 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
             layout.indices(self._trainable),
             self.reduce_bucket_size,
             1 / self.partition_count,
+            self.fp32_only,
             self._name,
         )
         runs = {dtype: [p for p in self._trainable if p.ds_tensor.dtype == dtype] for dtype in self.lp_param_buffers}
