@@ -50,14 +50,14 @@ if(NOT hwy_FOUND)
   add_library(hwy::hwy ALIAS hwy)
 endif()
 
-if(NOT FREESTEP_BUILD_SERVICE)
-  return()
-endif()
-
 find_package(nlohmann_json 3.10 CONFIG QUIET)
 if(NOT nlohmann_json_FOUND)
   freestep_fetch(json https://github.com/nlohmann/json.git
                  9cca280a4d0ccf0c08f47a99aa71d1b0e52f8d03) # 3.11.3
+endif()
+
+if(NOT FREESTEP_BUILD_SERVICE)
+  return()
 endif()
 
 # A distribution's build of it needs the definitions that it was made with.

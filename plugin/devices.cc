@@ -22,10 +22,10 @@ class Profiled : public Base {
  public:
   using Base::Base;
 
-  void Trace(const std::string& label, absl::FunctionRef<void()> work) override {
+  void Trace(const std::string& label, int64_t bytes, absl::FunctionRef<void()> work) override {
     RECORD_USER_SCOPE(label);
-    if (const auto dog = CurrentWatchdog()) dog->recorder().NoteTransfer(label);
-    Base::Trace(label, work);
+    if (const auto dog = CurrentWatchdog()) dog->recorder().NoteTransfer(label, bytes);
+    Base::Trace(label, bytes, work);
   }
 };
 

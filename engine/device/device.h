@@ -73,8 +73,11 @@ class Device {
   // The bytes of gradients that may be on their way, so that the host can keep ahead of compute().
   virtual int64_t backlog_bytes() const { return 0; }
 
-  // Runs `work` as a range that profilers show.
-  virtual void Trace(const std::string& /*label*/, absl::FunctionRef<void()> work) { work(); }
+  // Runs `work` as a range that profilers show. `bytes` are what this rank asks to transfer in it.
+  virtual void Trace(const std::string& /*label*/, int64_t /*bytes*/,
+                     absl::FunctionRef<void()> work) {
+    work();
+  }
 
   // Allocation and release are ordered on compute(): another stream waits for compute() before it
   // first touches a buffer, and compute() waits for that stream before the buffer is released.

@@ -11,8 +11,8 @@ namespace freestep {
 // that the process is in. `root` holds proc/ and sys/.
 int64_t AvailableHostBytes(const std::filesystem::path& root = "/");
 
-// Throws Error unless `bytes` are available. Pinned pages cannot be swapped out, so a shortage would
-// bring the OOM killer rather than an error.
+// Throws Error unless `bytes` are available. Pinned pages cannot be swapped out, so a shortage
+// would bring the OOM killer rather than an error.
 void CheckRoomToPin(int64_t bytes, const std::string& user);
 
 // What `ulimit -l` allows, as text.

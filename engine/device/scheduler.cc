@@ -15,6 +15,8 @@ namespace {
 
 // How late a sleeper may notice a lost peer or a signal.
 constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 50'000'000};
+// About what it costs to fall asleep and be woken.
+constexpr Seconds kWakeUp(30e-6);
 
 struct ServedQueue {
   WorkQueue queue;
@@ -54,6 +56,9 @@ std::shared_ptr<WorkQueue> ThreadScheduler::NewQueue() {
 }
 
 void ThreadScheduler::Sleep(const std::atomic<uint32_t>& word, uint32_t seen) {
+  for (const Seconds end = Elapsed() + kWakeUp; Elapsed() < end;) {
+    if (word.load() != seen) return;
+  }
   syscall(SYS_futex, &word, FUTEX_WAIT, seen, &kLongestSleep, nullptr, 0);
 }
 

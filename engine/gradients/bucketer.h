@@ -11,9 +11,9 @@ namespace freestep {
 using BucketId = int32_t;
 
 // Groups the trained parameters into buckets that are the same on every rank, and keeps the grad
-// counters: they tell, from the gradients as they come, when a bucket should go. They only save time
-// and memory. Whatever is left goes at the end of backward, and a gradient may come any number of
-// times, or never.
+// counters: they tell, from the gradients as they come, when a bucket should go. They only save
+// time and memory. Whatever is left goes at the end of backward, and a gradient may come any number
+// of times, or never.
 class Bucketer {
  public:
   // A bucket has parameters of `sums` that follow each other, and ends with a block or once it has

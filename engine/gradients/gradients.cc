@@ -94,8 +94,9 @@ void Gradients::SendOne(BucketId id) {
   }
   const Unit& unit = layout_->units[layout_->places[bucket.gradients.back().param].unit];
   const std::string label = "freestep: add " + unit.name;
-  device_.Trace(label, [&] {
-    if (plan_.summing == Summing::kLocally) return AddLocally(parts);
+  const bool local = plan_.summing == Summing::kLocally;
+  device_.Trace(label, local ? 0 : bucket.bytes, [&] {
+    if (local) return AddLocally(parts);
     bucket.added = transport_.Add(*sums_, id, parts, label);
     pending_bytes_ += bucket.bytes;
     pending_.push_back(std::move(bucket));

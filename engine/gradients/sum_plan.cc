@@ -29,10 +29,10 @@ SumPlan PlanStriped(const Model& model, const std::vector<ParamId>& order, Summi
   for (const ParamId param : order) stripes.Append(param, model.params[param].numel, kSumBytes);
   const int64_t bytes = stripes.bytes();
   return {.summing = summing,
-                 .stripes = std::move(stripes),
-                 .partition_numel = bytes / kSumBytes,
-                 .in_place = summing == Summing::kAtOwners,
-                 .collect = {{rank, 0, 0, bytes}}};
+          .stripes = std::move(stripes),
+          .partition_numel = bytes / kSumBytes,
+          .in_place = summing == Summing::kAtOwners,
+          .collect = {{rank, 0, 0, bytes}}};
 }
 
 SumPlan PlanFlat(const Model& model, const std::vector<FlatGroup>& groups, Summing summing,

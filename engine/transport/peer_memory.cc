@@ -86,7 +86,7 @@ Parts PeerMemory::ShareOnHost(int64_t bytes, const Purpose& purpose) {
   std::shared_ptr<SharedMemory> own;
   const std::vector<std::string> handles = group_.Exchange(purpose, [&] {
     own = SharedMemory::Create(bytes);
-    if (accelerator_ != nullptr) own->Commit();
+    own->Commit();
     return own->handle().Encode();
   });
   Parts parts{.mapped = {}, .pinned = accelerator_ != nullptr ? own->data() : nullptr};

@@ -82,7 +82,8 @@ std::shared_ptr<Region> PeerTransport::AllocateShards(const ShardSpec& spec,
 }
 
 std::shared_ptr<Region> PeerTransport::AllocateSums(const SumSpec& spec, const Purpose& purpose) {
-  auto region = Share(memory_, rank(), spec.bytes * (spec.local ? world() : 1), placement_, purpose);
+  auto region =
+      Share(memory_, rank(), spec.bytes * (spec.local ? world() : 1), placement_, purpose);
   if (!spec.local) region->collect = spec.collect;
   for (int sender = 0; spec.local && sender < world(); ++sender) {
     for (const Segment& segment : spec.collect) {
@@ -113,7 +114,7 @@ std::shared_ptr<Event> PeerTransport::Fetch(const Region& region, const Extent& 
   const PeerRegion& shards = PeerRegion::Of(region);
   Stream& stream = *fetch_streams_.at(shards.placement);
   stream.WaitFor(device_.compute().Record());
-  device_.Trace(extent.label, [&] {
+  device_.Trace(extent.label, extent.bytes, [&] {
     if (shards.mirrored()) {
       shards.ForEachMirrorPiece(extent.start, extent.bytes,
                                 [&](std::byte* mirror, int64_t offset, int64_t bytes) {
@@ -147,7 +148,7 @@ std::shared_ptr<Event> PeerTransport::Add(const Region& region, int /*bucket*/,
       [this, label, slices = std::move(slices), ready = device_.compute().Record()]() mutable {
         // A lock is never held across a wait for the model.
         ready->Wait();
-        device_.Trace(label, [&] { AddSlices(slices); });
+        device_.Trace(label, 0, [&] { AddSlices(slices); });
       });
   return WorkQueue::Record(sender_);
 }

@@ -15,6 +15,11 @@
 namespace freestep {
 namespace {
 
+constexpr int64_t kHugePage = int64_t{2} << 20;
+// MADV_COLLAPSE of Linux 6.1, which older headers lack. Unlike MADV_HUGEPAGE, it works on shared
+// memory under the distributions' settings.
+constexpr int kCollapse = 25;
+
 std::string PathOf(const SharedMemory::Handle& handle) {
   return absl::StrCat("/proc/", handle.pid, "/fd/", handle.descriptor);
 }
@@ -72,6 +77,11 @@ SharedMemory::~SharedMemory() {
 }
 
 void SharedMemory::Commit() {
+  for (int64_t at = 0; at + kHugePage <= handle_.bytes; at += kHugePage) {
+    // It takes a range only if some page is there. Where it fails, pages stay small.
+    if (fallocate(descriptor_, 0, at, 1) != 0 || madvise(data_ + at, kHugePage, kCollapse) != 0)
+      break;
+  }
   while (fallocate(descriptor_, 0, 0, handle_.bytes) != 0) {
     if (errno == EINTR) continue;
     throw Error("cannot allocate ", MiB(handle_.bytes), " of host memory: ", SystemMessage());
@@ -81,7 +91,14 @@ void SharedMemory::Commit() {
 bool SharedMemory::CreatorPresent() const { return StillThere(handle_); }
 
 void SharedMemory::Map() {
-  void* data = mmap(nullptr, handle_.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
+  // Huge pages need an aligned address, and there is likely room for one where this much was free.
+  void* place = nullptr;
+  if (size_t room = handle_.bytes + kHugePage; handle_.bytes >= kHugePage) {
+    place = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    munmap(place, room);
+    std::align(kHugePage, handle_.bytes, place, room);
+  }
+  void* data = mmap(place, handle_.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
   if (data == MAP_FAILED) {
     throw Error("cannot map ", handle_.bytes, " bytes of shared memory: ", SystemMessage());
   }

@@ -31,7 +31,7 @@ class SharedMemory {
   SharedMemory& operator=(const SharedMemory&) = delete;
   ~SharedMemory();
 
-  // Takes the RAM now rather than page by page. For the creator.
+  // Takes the RAM now rather than page by page, and in huge pages if it can. For the creator.
   void Commit();
 
   std::byte* data() const { return data_; }

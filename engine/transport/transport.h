@@ -17,7 +17,8 @@
 namespace freestep {
 
 // Memory of one size on every rank, zero at first. Only the transport that made it reaches the
-// other ranks' parts. It stays valid while the object lives, even if those ranks have dropped theirs.
+// other ranks' parts. It stays valid while the object lives, even if those ranks have dropped
+// theirs.
 class Region {
  public:
   virtual ~Region() = default;
@@ -74,8 +75,8 @@ struct Contribution {
 // A call of another library in which this rank may wait for others.
 struct ForeignCall {
   Purpose purpose;
-  std::string group;  // a name that only its members use
-  int members = 0;    // how many; zero if it cannot be matched with other ranks' calls
+  std::string group;      // a name that only its members use
+  int members = 0;        // how many; zero if it cannot be matched with other ranks' calls
   bool optional = false;  // ranks may also skip it
 };
 

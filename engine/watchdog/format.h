@@ -111,7 +111,9 @@ struct Event {
   Text site;
   EventKind kind;
   Phase phase;
-  std::array<uint8_t, 6> unused;
+  // The size of a transfer, or zero if that is not known.
+  uint16_t bytes_high;
+  uint32_t bytes_low;
 };
 
 struct Record {

@@ -160,7 +160,8 @@ class Parser {
       const size_t offset = offsetof(Record, events) + first * sizeof(format::Event);
       for (const auto& event : GetArray<format::Event>(read_, offset, count, format::kEvents)) {
         events.push_back({Age(event.time_ns), event.step, event.kind, event.phase,
-                          LateText(event.what), LateText(event.site)});
+                          LateText(event.what), LateText(event.site),
+                          int64_t{event.bytes_high} << 32 | event.bytes_low});
       }
       left -= count;
     }

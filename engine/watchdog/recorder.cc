@@ -98,10 +98,16 @@ format::Text Recorder::Intern(std::string_view text) {
   return texts_[std::string(text)] = std::exchange(used, used + text.size() + 1);
 }
 
-void Recorder::Log(EventKind kind, format::Text what, format::Text site) {
+void Recorder::Log(EventKind kind, format::Text what, format::Text site, int64_t bytes) {
   format::State& state = record_->state;
-  record_->events[state.events++ % format::kEvents] = {WallClockNs(), state.step,  what, site,
-                                                       kind,          state.phase, {}};
+  record_->events[state.events++ % format::kEvents] = {WallClockNs(),
+                                                       state.step,
+                                                       what,
+                                                       site,
+                                                       kind,
+                                                       state.phase,
+                                                       static_cast<uint16_t>(bytes >> 32),
+                                                       static_cast<uint32_t>(bytes)};
 }
 
 void Recorder::SetPhase(Phase phase) {
@@ -138,9 +144,9 @@ uint64_t Recorder::route_digest() {
   return route_digest_;
 }
 
-void Recorder::NoteTransfer(std::string_view label) {
+void Recorder::NoteTransfer(std::string_view label, int64_t bytes) {
   const Change change(*this);
-  Log(EventKind::kTransfer, Intern(label));
+  Log(EventKind::kTransfer, Intern(label), 0, bytes);
 }
 
 int Recorder::OpenChannel(const ChannelSpec& spec) {

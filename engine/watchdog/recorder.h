@@ -62,7 +62,7 @@ class Recorder {
   void EnterUnit(std::string_view name, bool on_route);
   void EndRoute();
   uint64_t route_digest();
-  void NoteTransfer(std::string_view label);
+  void NoteTransfer(std::string_view label, int64_t bytes);
 
   // Its index, or -1 if the record is full. Launch ignores -1, and so do the calls with its ticket.
   int OpenChannel(const ChannelSpec& spec);
@@ -88,7 +88,7 @@ class Recorder {
   class Change;
 
   format::Text Intern(std::string_view text);
-  void Log(EventKind kind, format::Text what, format::Text site = 0);
+  void Log(EventKind kind, format::Text what, format::Text site = 0, int64_t bytes = 0);
 
   int descriptor_ = -1;
   format::Record* record_ = nullptr;

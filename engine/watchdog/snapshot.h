@@ -40,6 +40,7 @@ struct Event {
   Phase phase = Phase::kBetween;
   std::string what;
   std::string site;
+  int64_t bytes = 0;  // of a transfer
 };
 
 struct Snapshot {

@@ -73,8 +73,9 @@ std::string DivergenceReport(const Snapshot& rank, const std::map<int, std::stri
 
 std::string DeadlockReport(int64_t step, const std::map<int, std::string>& lines,
                            const std::string& advice) {
-  return Report(step > 0 ? absl::StrCat("deadlock at step ", step) : "deadlock before the first step",
-                lines, advice);
+  return Report(
+      step > 0 ? absl::StrCat("deadlock at step ", step) : "deadlock before the first step", lines,
+      advice);
 }
 
 class Diagnosis {

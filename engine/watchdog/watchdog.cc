@@ -185,7 +185,8 @@ void Watchdog::HearOfLoss(Finding finding, const std::string& cause) {
   heard_ = std::move(verdict);
 }
 
-// The record does not say when a GPU's collective has ended, so a rank that has made one gets longer.
+// The record does not say when a GPU's collective has ended, so a rank that has made one gets
+// longer.
 void Watchdog::EndIfStranded() {
   std::unique_lock lock(mutex_);
   const std::optional<Verdict> heard = heard_;

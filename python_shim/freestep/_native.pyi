@@ -30,7 +30,6 @@ class Placement(Enum):
 def supported_devices() -> list[str]: ...
 def available_host_bytes() -> int: ...
 def lockable_host_memory() -> str: ...
-
 def host_identity() -> str: ...
 def parent_of(rank: int, /) -> int: ...
 
@@ -56,11 +55,25 @@ class FlatGroup:
 class GradientSink:
     @staticmethod
     def striped(
-        runtime: Runtime, layout: Layout, order: Sequence[int], bucket_numel: int, scale: float, fp32_only: bool, name: str, /
+        runtime: Runtime,
+        layout: Layout,
+        order: Sequence[int],
+        bucket_numel: int,
+        scale: float,
+        fp32_only: bool,
+        name: str,
+        /,
     ) -> GradientSink: ...
     @staticmethod
     def flat(
-        runtime: Runtime, layout: Layout, groups: Sequence[FlatGroup], bucket_numel: int, scale: float, fp32_only: bool, name: str, /
+        runtime: Runtime,
+        layout: Layout,
+        groups: Sequence[FlatGroup],
+        bucket_numel: int,
+        scale: float,
+        fp32_only: bool,
+        name: str,
+        /,
     ) -> GradientSink: ...
     def take_from(self, param: int, parameter: torch.Tensor, /) -> None: ...
     def scale_backward(self, factor: float, /) -> None: ...

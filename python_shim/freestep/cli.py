@@ -5,7 +5,7 @@ import os
 import sys
 import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from freestep.config import CHOICES
 
@@ -22,10 +22,18 @@ def _doctor(args: argparse.Namespace) -> int:
     return doctor.run(args.ranks, args.placement)
 
 
+def _become(name: str, *arguments: object) -> NoReturn:
+    program = str(Path(__file__).with_name(name))
+    os.execv(program, [program, *map(str, arguments)])
+
+
 def _service(*arguments: object) -> int:
     """The rest is a C++ program, which takes all its arguments by position."""
-    program = str(Path(__file__).with_name("freestep-watch"))
-    os.execv(program, [program, *map(str, arguments)])
+    _become("freestep-watch", *arguments)
+
+
+def bench() -> None:
+    _become("freestep-bench", *sys.argv[1:])
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -82,6 +90,10 @@ def main() -> None:
     doctor.set_defaults(run=_doctor)
 
     _add_watchdog_commands(commands)
+
+    commands.add_parser("bench", help="time all-gather and reduce-scatter, beside MPI and NCCL")
+    if sys.argv[1:2] == ["bench"]:
+        _become("freestep-bench", *sys.argv[2:])
 
     args = parser.parse_args()
     sys.exit(args.run(args))

@@ -41,7 +41,9 @@ def read_options(ds_config: Mapping[str, Any]) -> Options:
     if transport := os.environ.get("FREESTEP_TRANSPORT"):
         if transport not in CHOICES["transport"]:
             choices = ", ".join(CHOICES["transport"])
-            raise ConfigError(f"the environment variable FREESTEP_TRANSPORT is {transport!r}; it must be one of {choices}")
+            raise ConfigError(
+                f"the environment variable FREESTEP_TRANSPORT is {transport!r}; it must be one of {choices}"
+            )
         options = dataclasses.replace(options, transport=transport)
     match os.environ.get("FREESTEP", ""):
         case "":

@@ -1,7 +1,6 @@
 """What the gate and the watchdog need to know of torch's process groups."""
 
 import functools
-import inspect
 import weakref
 from typing import Any, TypeVar
 
@@ -54,15 +53,14 @@ def gate_making_and_ending() -> None:
     stock_make, stock_end = c10d._new_process_group_helper, dist.ProcessGroup.shutdown
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(stock_make).bind(*args, **kwargs).arguments
         world: Any = dist.group.WORLD
         if world in _followed:
-            members = arguments["global_ranks_in_group"]
+            members, name = args[2], args[5]
             # With a device bound, NCCL splits the default group, and all its ranks take part.
             if not members or world.bound_device_id:
                 members = list(range(world.size()))
             if world.rank() in members:
-                native.gate("torch.distributed.new_group", f"{arguments['group_name']} {members}", len(members), False)
+                native.gate("torch.distributed.new_group", f"{name} {members}", len(members), False)
         return stock_make(*args, **kwargs)
 
     def end(group: Any) -> None:

@@ -17,6 +17,16 @@ target_link_libraries(kernel_tests_on_fake PRIVATE kernel_cases fake_cuda fake_g
 add_executable(cuda_tests cuda_rank.cc fake_test.cc placement_test.cc simulation_test.cc)
 target_link_libraries(cuda_tests PRIVATE simulator fake_cuda GTest::gtest_main)
 
+if(FREESTEP_WITH_NCCL)
+  target_sources(fake_cuda PRIVATE fake_nccl.cc)
+  target_link_libraries(fake_cuda PUBLIC freestep_nccl)
+  target_sources(cuda_tests PRIVATE nccl_test.cc)
+  if(FREESTEP_BUILD_BENCH)
+    add_executable(collective_bench_on_fake)
+    target_link_libraries(collective_bench_on_fake PRIVATE collective_bench fake_cuda fake_gpu)
+  endif()
+endif()
+
 foreach(program kernel_tests_on_fake cuda_tests)
   gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
 endforeach()

@@ -55,6 +55,8 @@ void CudaRank::Compute(const Access& access, WorkQueue::Task kernel) {
 
 void CudaRank::Collective() { gpu_.Collective(framework_->CurrentStream()); }
 
+std::shared_ptr<cuda::Framework> CudaRank::framework() const { return framework_; }
+
 void CudaRank::SwitchStreams() { framework_->SwitchStreams(); }
 
 FakeCluster::FakeCluster(int world, fake::Hardware hardware, std::optional<Placement> placement)

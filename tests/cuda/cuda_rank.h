@@ -19,6 +19,7 @@ class CudaRank : public SimulatedRank {
   void Collective() override;
 
   fake::Gpu& gpu() { return gpu_; }
+  std::shared_ptr<cuda::Framework> framework() const;
   // Makes the model compute on the other of its two streams.
   void SwitchStreams();
 

@@ -62,6 +62,7 @@ struct Machine {
   std::map<uint64_t, std::vector<Use>> uses;  // by memory; those that no host has seen finish
   std::map<uint64_t, int> imports;            // by memory
   std::atomic<uint32_t> collectives = 0;      // that all GPUs have launched
+  bool network_down = false;
 };
 
 // One process and its GPU.
@@ -129,6 +130,11 @@ class Gpu {
   void Advance(uint64_t choice);
   // A kernel that runs until every GPU has launched its counterpart.
   void Collective(cudaStream_t stream);
+  uint32_t foreign_collectives() const { return collectives_; }
+  // The last operation on `stream` is a collective, which has to come after the one before.
+  void NoteCollective(cudaStream_t stream);
+  // Runs all work of `stream`, unknown to the host.
+  void Drain(cudaStream_t stream);
   // What another thread's first launch does: the next call blocks until the GPU is idle.
   void TakeContextLock() { context_locked_ = true; }
   // Ends the process, and with it its memory.
@@ -166,6 +172,7 @@ class Gpu {
   int64_t allocated_bytes_ = 0;
   int64_t pinned_bytes_ = 0;
   uint32_t collectives_ = 0;
+  Machine::Use last_collective_{};
   bool context_locked_ = false;
   Counts counts_;
 };

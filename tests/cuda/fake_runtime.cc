@@ -84,6 +84,12 @@ cudaError_t cudaSetDevice(int /*device*/) {
   return cudaSuccess;
 }
 
+// A process uses only one, whichever it asks for.
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 2;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDevice(int* device) {
   return Call([&](Gpu& gpu) { *device = gpu.index(); });
 }

@@ -167,9 +167,8 @@ void Gpu::Synchronize() {
 
 void Gpu::Finish(cudaStream_t handle) {
   const std::lock_guard lock(mutex_);
-  Stream& stream = Resolve(handle);
-  Run(stream, stream.submitted(), true);
-  Observe(stream.clock);
+  Drain(handle);
+  Observe(Resolve(handle).clock);
 }
 
 void Gpu::Advance(uint64_t choice) {
@@ -179,8 +178,25 @@ void Gpu::Advance(uint64_t choice) {
 
 void Gpu::Collective(cudaStream_t stream) {
   Submit(Resolve(stream), {.collective = ++collectives_});
+  NoteCollective(stream);
   machine_.collectives =
       std::ranges::min_element(machine_.gpus, {}, &Gpu::collectives_)->collectives_;
+}
+
+void Gpu::NoteCollective(cudaStream_t handle) {
+  const std::lock_guard lock(mutex_);
+  const Stream& stream = Resolve(handle);
+  const Machine::Use last =
+      std::exchange(last_collective_, {this, stream.id, stream.submitted(), 0, 0, true});
+  if (last.gpu != nullptr && !Observed(last) && !Covers(stream.clock, last)) {
+    Fault("two collectives may run in either order");
+  }
+}
+
+void Gpu::Drain(cudaStream_t handle) {
+  const std::lock_guard lock(mutex_);
+  Stream& stream = Resolve(handle);
+  Run(stream, stream.submitted(), true);
 }
 
 bool Gpu::Run(Stream& stream, int64_t position, bool may_block) {

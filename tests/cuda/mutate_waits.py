@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = ("coordinator", "device/cuda", "gradients", "transport")
+FOLDERS = ("coordinator", "device/cuda", "gradients", "transport", "transport/collective")
 PROGRAM = "tests/cuda/cuda_tests"
 
 # Each kind of wait, and what it becomes: the same operands, with no waiting.

@@ -91,7 +91,7 @@ TEST(Probe, AJobTrainsOnWhatItChose) {
 }
 
 auto SumsOf(int64_t bytes) {
-  return [bytes](Transport& transport) { transport.AllocateSums(bytes, {"the set-up"}); };
+  return [bytes](Transport& transport) { transport.AllocateSums({bytes}, {"the set-up"}); };
 }
 
 TEST(TooLittleMemory, OnTheGpu) {

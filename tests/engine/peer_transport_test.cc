@@ -42,7 +42,7 @@ TEST_P(PeerTransportOn, ConcurrentAddsAllLand) {
   const int64_t count = std::get<1>(GetParam());
   OnEachRank(world, [&](int rank, const auto& all_gather) {
     Rank self(rank, all_gather);
-    const auto region = self.transport.AllocateSums(count * 4, {"set-up"});
+    const auto region = self.transport.AllocateSums({count * 4}, {"set-up"});
     const std::vector<float> ones(count, 1);
     std::vector<Contribution> bucket;
     for (int owner = 0; owner < world; ++owner) {
@@ -50,7 +50,7 @@ TEST_P(PeerTransportOn, ConcurrentAddsAllLand) {
       bucket.push_back({owner, 0, from, DType::kFloat32, 2, count});
     }
     // Each rank adds a different number of times.
-    for (int add = 0; add < 10 * (rank + 1); ++add) self.transport.Add(*region, bucket, "");
+    for (int add = 0; add < 10 * (rank + 1); ++add) self.transport.Add(*region, 0, bucket, "");
     self.transport.Fence({"the step"});
     EXPECT_EQ(std::ranges::count(Floats(region->local(), count), 10 * world * (world + 1)), count);
   });
@@ -87,7 +87,7 @@ TEST(PeerTransport, RanksThatMeetForDifferentThingsAreAllTold) {
 TEST(PeerTransport, RegionsOfDifferentSizesAreRefused) {
   OnEachRank(2, [](int rank, const auto& all_gather) {
     Rank self(rank, all_gather);
-    EXPECT_THAT([&] { self.transport.AllocateSums(100 + rank, {"set-up"}); },
+    EXPECT_THAT([&] { self.transport.AllocateSums({100 + rank}, {"set-up"}); },
                 ThrowsMessage<Error>(HasSubstr("different parameters")));
   });
 }

@@ -125,7 +125,8 @@ class Trainer {
     while (step_ < kSteps) {
       for (int batches = random_.Between(0, 2); batches > 0; --batches) MicroBatch();
       // As when a trainer averages the loss.
-      transport_.Gate();
+      const ForeignCall all_reduce{{"an all-reduce"}, "all", job_.world};
+      transport_.Gate(all_reduce);
       self_.Collective();
       if (random_.OneIn(2)) MicroBatch();
       Step();

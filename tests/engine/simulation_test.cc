@@ -4,6 +4,7 @@
 
 #include "tests/engine/host_cluster.h"
 #include "tests/engine/local_job.h"
+#include "tests/engine/network.h"
 #include "tests/engine/simulator.h"
 
 namespace freestep {
@@ -23,6 +24,17 @@ TEST_P(DivergentJobs, NeverDeadlockHoldTheBudgetAndAddEachGradientOnce) {
   EXPECT_GT(coverage.gradients, 10'000);
   EXPECT_GT(coverage.evicted_and_fetched_again, 1000);
   EXPECT_GT(coverage.over_budget, 100);
+}
+
+TEST_P(DivergentJobs, DoTheSameOnTheCollectiveTransport) {
+  const int world = GetParam();
+  Coverage coverage;
+  for (int job = 0; job < 1 + 200 / (world * world) && !HasFailure(); ++job) {
+    HostsOnANetwork cluster(world, job);
+    Simulate(world, 10'000 * world + job, cluster, coverage);
+  }
+  EXPECT_GT(coverage.gradients, 100);
+  EXPECT_GT(coverage.evicted_and_fetched_again, 10);
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, DivergentJobs, ::testing::Range(1, 17),

@@ -22,7 +22,8 @@ void Simulator::Finish(int rank) {
 }
 
 void Simulator::Yield(int rank) {
-  for (int task = random_.Between(0, eagerness_); task > 0; --task) {
+  for (int task = random_.Between(0, eagerness_); task > 0 && !ranks_[rank].queues.empty();
+       --task) {
     if (const auto queue = random_.Of(ranks_[rank].queues).lock()) queue->RunOne();
   }
   Preempt(rank);

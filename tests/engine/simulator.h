@@ -110,7 +110,7 @@ class Backend {
 // Runs `body` on each rank. An exception fails the current test.
 void SimulateGroup(int world, uint64_t seed, Backend& backend,
                    const std::function<void(SimulatedRank&, std::shared_ptr<PeerGroup>)>& body);
-// The same over the real peer transport.
+// The same over the transport that `backend` connects.
 void SimulateRanks(int world, uint64_t seed, Backend& backend,
                    const std::function<void(SimulatedRank&, Transport&)>& body);
 

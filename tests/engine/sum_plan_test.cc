@@ -26,13 +26,14 @@ TEST(SumPlan, StripedSumsAreThePartitionItself) {
   const SumPlan plan = PlanStriped(Stack(2, 5), {1, 0}, Summing::kAtOwners, 1, 2);
   EXPECT_TRUE(plan.in_place);
   EXPECT_EQ(plan.partition_numel, 6);
-  EXPECT_EQ(plan.region_bytes, 24);
+  EXPECT_EQ(plan.stripes.bytes(), 24);
   EXPECT_EQ(plan.stripes.offset(0), 12);
 }
 
-TEST(SumPlan, LocalSumsAreCollectedInOrderOfRank) {
+TEST(SumPlan, LocalSumsAreNotThePartition) {
   const SumPlan plan = PlanStriped(Stack(2, 5), {0, 1}, Summing::kLocally, 1, 2);
-  EXPECT_THAT(plan.collect, ElementsAre(Segment{0, 24, 0, 24}, Segment{1, 24, 0, 24}));
+  EXPECT_THAT(plan.collect, ElementsAre(Segment{1, 0, 0, 24}));
+  EXPECT_FALSE(plan.in_place);
 }
 
 TEST(SumPlan, AFlatRangeIsCollectedFromEveryOwnersStripes) {

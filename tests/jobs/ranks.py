@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.utils import _pytree
 
 from freestep import local_job
+from hosts import FIRST, enter
 
 PATIENCE_SECONDS = 240
 
@@ -27,7 +28,15 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     ["torch"]
     if deepspeed.get_accelerator().device_name() == "cuda"
-    else ["freestep.adapters.engine", "peft", "pytest", "torch.utils.cpp_extension", "transformers.trainer"]
+    else [
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+        "freestep.adapters.engine",
+        "peft",
+        "pytest",
+        "torch.utils.cpp_extension",
+        "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+        "transformers.trainer",
+    ]
 )
 
 
@@ -37,12 +46,19 @@ class Outcome:
     error: str | None = None  # the traceback, or how the process ended
 
 
-def _rank_main(rank, world, environment, timeout, folder, function, args):
+def _rank_main(rank, world, environment, timeout, hosts, folder, function, args):
     global device
     faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
+    if hosts:
+        enter(hosts[rank * len(hosts) // world])
+        os.environ.update(GLOO_SOCKET_IFNAME="wire", MASTER_ADDR=FIRST)
+    options = {}
+    if "TEST_BACKEND" in environment:
+        # NCCL accepts ranks that share a GPU if it takes them for different hosts.
+        os.environ["NCCL_HOSTID"], options["backend"] = str(rank), environment["TEST_BACKEND"]
     try:
-        device = local_job.join(store=dist.FileStore(str(folder / "store"), world))
+        device = local_job.join(store=dist.FileStore(str(folder / "store"), world), **options)
         torch.backends.cudnn.allow_tf32 = False
         dist.barrier()
         if timeout:
@@ -53,12 +69,14 @@ def _rank_main(rank, world, environment, timeout, folder, function, args):
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def outcomes(world, function, *args, timeout=None, **environment):
+def outcomes(world, function, *args, timeout=None, hosts=(), **environment):
     """How each rank ended. No launcher ends the survivors of a failure."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _PROCESSES.Process(target=_rank_main, args=(rank, world, environment, timeout, folder, function, args))
+            _PROCESSES.Process(
+                target=_rank_main, args=(rank, world, environment, timeout, hosts, folder, function, args)
+            )
             for rank in range(world)
         ]
         try:
@@ -77,9 +95,9 @@ def outcomes(world, function, *args, timeout=None, **environment):
         ]
 
 
-def run(world, function, *args):
+def run(world, function, *args, **options):
     """What `function` returned on each rank."""
-    ended = outcomes(world, function, *args)
+    ended = outcomes(world, function, *args, **options)
     errors = [f"rank {rank}: {outcome.error}" for rank, outcome in enumerate(ended) if outcome.error]
     assert not errors, "\n".join(errors)
     return [outcome.value for outcome in ended]

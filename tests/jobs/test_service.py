@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import urllib.error
 
 import pytest
 
+from hosts import two_hosts
 from watched_jobs import FREESTEP, SCRIPT, command, ended, get, rank_of, read_until, run_job, running, service
 
 TOKEN = "a token that is long enough"
@@ -75,29 +75,11 @@ def test_the_page_shows_an_exception_as_text(dead_job, tmp_path):
         assert part in main
 
 
-@contextlib.contextmanager
-def two_hosts():
-    """Network namespaces, joined by a cable. Yields how to run a command in each."""
-    names = [f"freestep{os.getpid()}-{index}" for index in range(2)]
-    try:
-        for name in names:
-            subprocess.run(["ip", "netns", "add", name], check=True)
-        cable = f"link add wire netns {names[0]} type veth peer wire netns {names[1]}"
-        subprocess.run(["ip", *cable.split()], check=True)
-        for index, name in enumerate(names):
-            steps = f"addr add 10.9.0.{index + 1}/24 dev wire\nlink set wire up\nlink set lo up\n"
-            subprocess.run(["ip", "-n", name, "-batch", "-"], input=steps, text=True, check=True)
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
-
-
 @pytest.mark.system
 @pytest.mark.parametrize("fault", ["recv", "stop"])
 def test_a_job_on_two_hosts_is_diagnosed_through_the_relay(fault, tmp_path):
     with contextlib.ExitStack() as stack:
-        hosts = stack.enter_context(two_hosts())
+        hosts = [["ip", "netns", "exec", name] for name in stack.enter_context(two_hosts())]
         services, ranks = [], []
         for index, option in enumerate(["--listen=10.9.0.1:9437", "--relay-to=10.9.0.1:9437"]):
             records, network = tmp_path / str(index), {"MASTER_ADDR": "10.9.0.1", "GLOO_SOCKET_IFNAME": "wire"}

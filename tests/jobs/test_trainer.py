@@ -46,10 +46,14 @@ def _fit_sharded(folder, path):
     assert freestep.is_active()
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
-def test_the_trainer_saves_what_it_would_without_deepspeed(path, tmp_path):
+def compare_with_plain(path, tmp_path, **environment):
     seeded(lambda: models.qwen_vl(64, 2)).save_pretrained(tmp_path / "initial")
     fit(tmp_path, "plain", gradient_accumulation_steps=4, use_cpu=True)
-    ranks.run(2, _fit_sharded, tmp_path, path)
+    ranks.run(2, _fit_sharded, tmp_path, path, **environment)
     load = transformers.AutoModelForImageTextToText.from_pretrained
     assert_same_update(*(weights(load(tmp_path / name)) for name in ("initial", "plain", "sharded")), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
+def test_the_trainer_saves_what_it_would_without_deepspeed(path, tmp_path):
+    compare_with_plain(path, tmp_path)

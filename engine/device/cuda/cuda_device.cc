@@ -90,7 +90,8 @@ std::unique_ptr<Stream> CudaDevice::NewStream(Placement far_end) {
                                       far_end == Placement::kHost ? kBlocksToHost : kBlocksToPeers);
 }
 
-void CudaDevice::Trace(const std::string& label, absl::FunctionRef<void()> work) {
+void CudaDevice::Trace(const std::string& label, int64_t /*bytes*/,
+                       absl::FunctionRef<void()> work) {
   nvtxRangePushA(label.c_str());
   const absl::Cleanup pop = [] { nvtxRangePop(); };
   work();

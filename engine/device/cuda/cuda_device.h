@@ -19,7 +19,7 @@ class CudaDevice : public Accelerator {
   Stream& compute() override;
   std::unique_ptr<Stream> NewStream(Placement far_end) override;
   int64_t backlog_bytes() const override { return int64_t{256} << 20; }
-  void Trace(const std::string& label, absl::FunctionRef<void()> work) override;
+  void Trace(const std::string& label, int64_t bytes, absl::FunctionRef<void()> work) override;
   Buffer Allocate(int64_t bytes) override;
   // The framework empties its cache itself when it runs short.
   void Trim(int64_t /*keep_bytes*/) override {}

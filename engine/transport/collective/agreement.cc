@@ -143,8 +143,8 @@ void Agreement::BreakImpasse(Decision& decision) const {
     decision.released[rank] = ranks_[rank].standing.state == State::kOptionalGate;
   }
   if (AnyCanGoOn(decision)) return;
-  const auto leaver = std::ranges::find(ranks_, State::kExit,
-                                        [](const Rank& rank) { return rank.standing.state; });
+  const auto leaver =
+      std::ranges::find(ranks_, State::kExit, [](const Rank& rank) { return rank.standing.state; });
   decision.outlook =
       leaver == ranks_.end() ? Decision::Outlook::kDeadlock : Decision::Outlook::kLeft;
   decision.leaver = static_cast<int>(leaver - ranks_.begin());

@@ -1,10 +1,10 @@
 // Decides which collective all ranks launch next.
 //
 // In each round every rank votes once: when it has new requests, waits for one, or is parked. A
-// request is *ripe* once every other rank has made it too, has passed it, or is parked. Ripe requests
-// run, and the other ranks serve them. If no rank could go on after that, the lowest request runs all
-// the same, so ranks never wait for each other's requests for ever. Any order would be correct. This
-// one sweeps over the model once for all ranks, however they are skewed.
+// request is *ripe* once every other rank has made it too, has passed it, or is parked. Ripe
+// requests run, and the other ranks serve them. If no rank could go on after that, the lowest
+// request runs all the same, so ranks never wait for each other's requests for ever. Any order
+// would be correct. This one sweeps over the model once for all ranks, however they are skewed.
 #pragma once
 
 #include <array>

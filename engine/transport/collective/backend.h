@@ -45,6 +45,7 @@ class Backend {
   // `own` gets `count` elements.
   virtual void ReduceScatter(Stream& stream, const std::byte* all, std::byte* own, int64_t count,
                              DType dtype, Check check) = 0;
+  // A rank's parcel for itself need not arrive.
   virtual void AllToAll(Stream& stream, Parcels sent, Parcels received, Check check) = 0;
 
   // These two are thread-safe. The first throws if work that has been launched has failed.

@@ -78,8 +78,12 @@ class CollectiveTransport::Ticket : public Event {
     std::move(stop).Cancel();
   }
 
-  // Without the prefix that profilers need.
-  std::string Doing() const { return "the " + label.substr(label.find(' ') + 1); }
+  // "the fetch of layers.3" for "freestep: fetch layers.3".
+  std::string Doing() const {
+    const std::string action = label.substr(label.find(' ') + 1);
+    const size_t verb = std::min(action.find(' '), action.size());
+    return "the " + action.substr(0, verb) + " of" + action.substr(verb);
+  }
 
   CollectiveTransport& transport;
   std::string label;
@@ -88,6 +92,7 @@ class CollectiveTransport::Ticket : public Event {
   std::shared_ptr<Event> launched;
   std::vector<Segment> table;
   std::byte* to = nullptr;
+  int64_t fetched_bytes = 0;
   std::vector<Contribution> parts;
 };
 
@@ -186,6 +191,7 @@ std::shared_ptr<Event> CollectiveTransport::Fetch(const Region& region, const Ex
   auto ticket = std::make_shared<Ticket>(*this, extent.label);
   ticket->table = extent.table;
   ticket->to = to;
+  ticket->fetched_bytes = extent.bytes;
   return Enqueue({.region = Handle::Of(region).id(), .index = extent.index}, std::move(ticket));
 }
 
@@ -274,7 +280,8 @@ void CollectiveTransport::AtFence(const Purpose& purpose, absl::FunctionRef<void
 void CollectiveTransport::Gate(const ForeignCall& call) {
   if (call.members == 0 || (call.optional && link_.failure())) return;
   Run({call.purpose.text, true}, [&] {
-    Meet(call.optional ? State::kOptionalGate : State::kGate, call.purpose, call.group, call.members);
+    Meet(call.optional ? State::kOptionalGate : State::kGate, call.purpose, call.group,
+         call.members);
     // Two communicators need one order on the GPU too.
     device_.compute().WaitFor(mover_->stream().Record());
     behind_foreign_call_ = true;
@@ -322,12 +329,12 @@ void CollectiveTransport::Drive(Ticket& ticket) {
   }
 }
 
-void CollectiveTransport::Meet(State state, const Purpose& purpose, const std::string& group, int members) {
+void CollectiveTransport::Meet(State state, const Purpose& purpose, const std::string& group,
+                               int members) {
   if (voting_) FinishRound();
-  const Meeting meeting{
-      .digest = Mix(Mix(DigestOf(group), DigestOf(purpose.text)), purpose.digest),
-      .route = state == State::kFence ? observer_->Route() : 0,
-      .members = members};
+  const Meeting meeting{.digest = Mix(Mix(DigestOf(group), DigestOf(purpose.text)), purpose.digest),
+                        .route = state == State::kFence ? observer_->Route() : 0,
+                        .members = members};
   {
     const std::lock_guard lock(dropped_->mutex);
     for (const int region : std::exchange(dropped_->regions, {})) voter_.DropRegion(region);
@@ -367,7 +374,7 @@ void CollectiveTransport::Launch(const Decision::Run& run) {
   if (ticket->ready) mover_->stream().WaitFor(std::move(ticket->ready));
   const Store& store = *stores_.at(run.item.region);
   const Packing& packing = store.packings.at(run.item.index);
-  device_.Trace(ticket->label, [&] {
+  device_.Trace(ticket->label, ticket->fetched_bytes, [&] {
     if (run.item.add) {
       const Mover::Wire wire{run.item.dtype, std::bit_cast<float>(run.item.scale_bits)};
       return mover_->Reduce(ticket->parts, wire, packing, store.memory.get());
@@ -384,15 +391,16 @@ void CollectiveTransport::EndAtImpasse(const Decision& decision, State state,
     link_.FailTogether(ExitedWhileAwaited(decision.leaver, rank(), purpose.text) + "\n" +
                        (state == State::kExit ? "" : observer_->ExplainLoss()));
   }
-  const Impasse impasse = decision.outlook == Decision::Outlook::kDiverged ? Impasse::kDivergence
-                                                                           : Impasse::kDeadlock;
+  const Impasse impasse =
+      decision.outlook == Decision::Outlook::kDiverged ? Impasse::kDivergence : Impasse::kDeadlock;
   std::string own;
   Put<uint64_t>(std::array<uint64_t, 2>{purpose.digest, state == State::kFence}, own);
   Put<char>(purpose.text, own);
   std::vector<Purpose> purposes;
   std::vector<std::string> testimonies;
   bool all_at_fences = true;
-  for (const std::string& message : link_.Exchange(own + observer_->Testify(impasse, purpose.text))) {
+  for (const std::string& message :
+       link_.Exchange(own + observer_->Testify(impasse, purpose.text))) {
     std::string_view rest = message;
     const std::vector<uint64_t> facts = Take<uint64_t>(rest);
     const std::vector<char> text = Take<char>(rest);

@@ -38,8 +38,8 @@ class Link {
   int world() const { return mail_->world(); }
   Backend& backend() const { return *backend_; }
 
-  // Runs `work`, unless the job has failed. If it throws anything but SharedError, the ranks are out
-  // of step, and the job fails.
+  // Runs `work`, unless the job has failed. If it throws anything but SharedError, the ranks are
+  // out of step, and the job fails.
   void During(Activity activity, absl::FunctionRef<void()> work);
 
   // As in Mail.

@@ -14,7 +14,8 @@ float* AsFloats(std::byte* data) { return reinterpret_cast<float*>(data); }
 // Calls visit(window) for consecutive windows of up to `most` bytes.
 template <class Visit>
 void ForEachWindow(int64_t bytes, int64_t most, Visit visit) {
-  for (int64_t done = 0; done < bytes; done += most) visit(Range{done, std::min(most, bytes - done)});
+  for (int64_t done = 0; done < bytes; done += most)
+    visit(Range{done, std::min(most, bytes - done)});
 }
 
 // True if `table` is all of one packed range of each owner, in order of rank.
@@ -27,8 +28,9 @@ bool IsRankMajor(std::span<const Segment> table, int64_t bytes, int world) {
 }  // namespace
 
 bool Mover::Wire::Suits(std::span<const Contribution> parts) const {
-  return std::ranges::all_of(
-      parts, [this](const Contribution& part) { return part.dtype == dtype && part.scale == scale; });
+  return std::ranges::all_of(parts, [this](const Contribution& part) {
+    return part.dtype == dtype && part.scale == scale;
+  });
 }
 
 Mover::Mover(Device& device, Backend& backend, Launch launch, int rank, int world,
@@ -61,9 +63,8 @@ void Mover::Gather(const std::byte* shards, const Packing& packing, std::span<co
   std::byte* all = direct ? to : incoming_.get();
   ForEachWindow(packing.bytes(), direct ? packing.bytes() : slot_bytes_, [&](const Range& window) {
     const std::byte* own = PackShards(shards, packing, window, all + rank_ * window.bytes);
-    launch_([&](Backend::Check check) {
-      backend_.AllGather(*stream_, own, all, window.bytes, check);
-    });
+    launch_(
+        [&](Backend::Check check) { backend_.AllGather(*stream_, own, all, window.bytes, check); });
     if (direct) return;
     std::vector<CopyOp> ops;
     for (const Segment& segment : table) {
@@ -77,7 +78,8 @@ void Mover::Gather(const std::byte* shards, const Packing& packing, std::span<co
   });
 }
 
-// Returns where the window's bytes lie together: in the shards if they do there, or else at `place`.
+// Returns where the window's bytes lie together: in the shards if they do there, or else at
+// `place`.
 const std::byte* Mover::PackShards(const std::byte* shards, const Packing& packing,
                                    const Range& window, std::byte* place) {
   std::vector<CopyOp> ops;
@@ -111,9 +113,10 @@ void Mover::Reduce(std::span<const Contribution> parts, Wire wire, const Packing
                         check);
     });
     for (int sender = 0; sender < (factor ? 1 : world_); ++sender) {
+      const std::byte* terms = !factor && sender == rank_ ? all : incoming_.get();
       std::vector<AddOp> ops;
       packing.ForEachPiece(window, [&](int64_t remote, int64_t offset, int64_t bytes) {
-        ops.push_back({incoming_.get() + (sender * count + offset / kSumBytes) * size, wire.dtype,
+        ops.push_back({terms + (sender * count + offset / kSumBytes) * size, wire.dtype,
                        wire.scale / factor.value_or(1), AsFloats(sums + remote),
                        bytes / kSumBytes});
       });

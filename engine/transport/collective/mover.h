@@ -14,8 +14,9 @@
 
 namespace freestep::collective {
 
-// Carries out transfers that all ranks have agreed on, on one stream: packs, calls the back end, and
-// unpacks. What does not fit in its two buffers goes in pieces, so serving needs no other memory.
+// Carries out transfers that all ranks have agreed on, on one stream: packs, calls the back end,
+// and unpacks. What does not fit in its two buffers goes in pieces, so serving needs no other
+// memory.
 class Mover {
  public:
   // Runs one call of the back end.

@@ -106,8 +106,9 @@ class MpiBackend : public HostBackend {
   }
 
   void AllToAllNow(Parcels sent, Parcels received, Check /*check*/) override {
-    const Split out(sent.bytes);
-    const Split in(received.bytes);
+    Split out(sent.bytes);
+    Split in(received.bytes);
+    out.counts[comm_->rank] = in.counts[comm_->rank] = 0;
     MPI_Alltoallv(sent.data, out.counts.data(), out.starts.data(), MPI_BYTE, received.data,
                   in.counts.data(), in.starts.data(), MPI_BYTE, comm_->handle);
   }

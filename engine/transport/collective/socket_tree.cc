@@ -174,9 +174,9 @@ std::optional<Loss> SocketTree::Receive(Neighbour& from) {
     if (error == 0 || error == ECONNRESET || error == EPIPE) {
       return Loss{NameOf(from) + " crashed or was killed. The cause may be in its own output."};
     }
-    return Loss{absl::StrCat("the link from rank ", rank_, " to ", NameOf(from),
-                             " is cut, or that host is down: ",
-                             std::generic_category().message(error), "."),
+    return Loss{absl::StrCat(
+                    "the link from rank ", rank_, " to ", NameOf(from),
+                    " is cut, or that host is down: ", std::generic_category().message(error), "."),
                 true};
   }
   switch (const auto kind = static_cast<Kind>(header.kind)) {

@@ -26,9 +26,9 @@ Store Allocate(int64_t bytes, bool offload, const Catalog& catalog, Device& devi
   // Unlike private memory, it is not copied page by page once a data loader has forked.
   const std::shared_ptr<SharedMemory> host = SharedMemory::Create(bytes);
   store.memory = Buffer(host, host->data());
-  if (accelerator == nullptr) return store;
-  CheckRoomToPin(bytes, "offload_param");
+  if (accelerator != nullptr) CheckRoomToPin(bytes, "offload_param");
   host->Commit();
+  if (accelerator == nullptr) return store;
   store.pinned = host->data();
   store.memory = accelerator->Pin(store.memory, bytes);
   return store;

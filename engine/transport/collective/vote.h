@@ -14,8 +14,8 @@ namespace freestep::collective {
 // One all-gather or reduce-scatter. Ranks that need equal items share it.
 struct Item {
   int32_t region = 0;
-  int32_t index = 0;  // in the region's catalog
-  bool add = false;   // or else it is a fetch
+  int32_t index = 0;              // in the region's catalog
+  bool add = false;               // or else it is a fetch
   DType dtype = DType::kFloat32;  // in which a bucket travels
   uint16_t unused = 0;
   uint32_t scale_bits = 0;  // of the float by which its owners multiply it

@@ -46,8 +46,8 @@ class Voter {
     std::array<int32_t, 3> calls{};  // by kind of pass
     // A script may call a model's parts one by one, so only a repeat shows that a pass is new.
     bool may_be_new = false;
-    int64_t sweep = 0;             // counts the passes
-    std::vector<int64_t> used_in;  // by node
+    int64_t sweep = 0;                     // counts the passes
+    std::vector<int64_t> used_in;          // by node
     std::vector<int64_t> needed_again_in;  // by item
     int previous = kNone;
 
