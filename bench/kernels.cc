@@ -16,7 +16,7 @@
 #include "absl/strings/numbers.h"
 #include "engine/device/cuda/cuda_device.h"
 #include "engine/device/cuda/standalone.h"
-#include "engine/transport/shared_memory.h"
+#include "engine/device/shared_memory.h"
 
 namespace freestep {
 namespace {

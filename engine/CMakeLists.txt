@@ -4,11 +4,13 @@ add_library(freestep_engine STATIC
   coordinator/coordinator.cc
   coordinator/replica.cc
   coordinator/weights.cc
+  device/host_buffer.cc
   device/host_device.cc
   device/host_kernels.cc
   device/host_memory.cc
   device/host_stream.cc
   device/scheduler.cc
+  device/shared_memory.cc
   device/work_queue.cc
   gradients/bucketer.cc
   gradients/gradients.cc
@@ -30,8 +32,7 @@ add_library(freestep_engine STATIC
   transport/peer_memory.cc
   transport/peer_probe.cc
   transport/peer_transport.cc
-  transport/purpose.cc
-  transport/shared_memory.cc)
+  transport/purpose.cc)
 target_include_directories(freestep_engine PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(freestep_engine
   PUBLIC freestep_abseil Threads::Threads

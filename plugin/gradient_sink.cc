@@ -47,6 +47,7 @@ GradientSink::GradientSink(std::shared_ptr<Runtime> runtime, std::shared_ptr<con
     : runtime_(std::move(runtime)),
       layout_(std::move(layout)),
       scale_(scale),
+      partition_device_(plan.offload ? c10::kCPU : runtime_->torch_device()),
       gradients_(Gradients::Create(layout_, std::move(plan), bucket_numel, name, runtime_->device(),
                                    runtime_->transport())) {}
 
@@ -83,7 +84,7 @@ void GradientSink::EndBackward() {
 at::Tensor GradientSink::Settle() {
   const std::lock_guard lock(mutex_);
   return FlatTensor(gradients_->Settle(), caffe2::TypeMeta::Make<float>(),
-                    gradients_->partition_numel(), runtime_->torch_device());
+                    gradients_->partition_numel(), partition_device_);
 }
 
 void GradientSink::Clear() {

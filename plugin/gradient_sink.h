@@ -36,6 +36,7 @@ class GradientSink {
   std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<const Layout> layout_;
   float scale_;
+  c10::Device partition_device_;
   std::mutex mutex_;
   float backward_factor_ = 1;
   std::unique_ptr<Gradients> gradients_;

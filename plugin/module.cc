@@ -21,6 +21,7 @@
 #include "plugin/runtime.h"
 #include "plugin/saved_tensors.h"
 #include "plugin/sharded_model.h"
+#include "plugin/tensor_memory.h"
 #include "plugin/watch.h"
 
 namespace py = pybind11;
@@ -68,6 +69,12 @@ void DefineRuntime(py::module_& module) {
   Shared<Runtime>(module, "Runtime")
       .def_property_readonly("transport",
                              [](Runtime& runtime) { return runtime.transport().name(); })
+      .def("meter",
+           [](Runtime& runtime) {
+             const Meter& meter = runtime.transport().meter();
+             return std::tuple(meter.weight_bytes.load(), meter.gradient_bytes.load(),
+                               Seconds(std::chrono::nanoseconds(meter.waited_ns)).count());
+           })
       .def("end_script", &Runtime::EndScript, NoGil());
   module.def("join_peers", [](const Runtime::Options& job, std::optional<Placement> placement,
                               const Exchange& exchange) {
@@ -96,21 +103,38 @@ void DefineRuntime(py::module_& module) {
   module.def("advise_huge_pages", &AdviseHugePages);
 }
 
+struct SinkOptions {
+  std::string name;
+  int64_t bucket_numel;
+  float scale;
+  bool fp32_only;
+  bool offload;
+  bool deterministic;
+};
+
 template <class Partitioning, auto MakePlan>
 std::shared_ptr<GradientSink> NewSink(std::shared_ptr<Runtime> runtime,
                                       std::shared_ptr<Layout> layout,
-                                      const Partitioning& partitioning, int64_t bucket_numel,
-                                      float scale, bool fp32_only, const std::string& name) {
+                                      const Partitioning& partitioning,
+                                      const SinkOptions& options) {
   const Transport& transport = runtime->transport();
-  SumPlan plan = MakePlan(layout->model, partitioning, ChooseSumming(layout->model),
-                          transport.rank(), transport.world());
-  plan.fp32_only = fp32_only;
+  const Summing summing = options.deterministic && !transport.reproducible()
+                              ? Summing::kLocally
+                              : ChooseSumming(layout->model);
+  SumPlan plan =
+      MakePlan(layout->model, partitioning, summing, transport.rank(), transport.world());
+  plan.fp32_only = options.fp32_only;
+  plan.offload = options.offload;
   return std::make_shared<GradientSink>(std::move(runtime), std::move(layout), std::move(plan),
-                                        bucket_numel, scale, name);
+                                        options.bucket_numel, options.scale, options.name);
 }
 
 void DefineGradients(py::module_& module) {
   py::class_<FlatGroup>(module, "FlatGroup").def(py::init<Params, std::vector<int64_t>, int64_t>());
+  py::class_<SinkOptions>(module, "SinkOptions")
+      .def(py::init<std::string, int64_t, float, bool, bool, bool>(), py::kw_only(),
+           py::arg("name"), py::arg("bucket_numel"), py::arg("scale"), py::arg("fp32_only"),
+           py::arg("offload"), py::arg("deterministic"));
   Shared<GradientSink>(module, "GradientSink")
       .def_static("striped", NewSink<Params, PlanStriped>, NoGil())
       .def_static("flat", NewSink<std::vector<FlatGroup>, PlanFlat>, NoGil())
@@ -131,12 +155,14 @@ void DefineWeights(py::module_& module) {
   py::class_<Budget>(module, "Budget").def(py::init<int64_t, int64_t>());
   py::class_<CoordinatorStats>(module, "CoordinatorStats")
       .def_readonly("fetched", &CoordinatorStats::fetched)
+      .def_readonly("prefetch_hits", &CoordinatorStats::prefetch_hits)
       .def_readonly("misses", &CoordinatorStats::misses)
       .def_readonly("over_budget", &CoordinatorStats::over_budget)
       .def_readonly("peak_resident", &CoordinatorStats::peak_resident);
   Shared<ShardedModel>(module, "ShardedModel")
       .def(py::init(&ShardedModel::Adopt))
       .def("close", &ShardedModel::Close)
+      .def_property_readonly("open", &ShardedModel::open)
       .def("enter", &ShardedModel::Enter)
       .def("exit", &ShardedModel::Exit)
       .def("gather", &ShardedModel::Gather)
@@ -154,6 +180,7 @@ void DefineWeights(py::module_& module) {
     if (!found) return py::none();
     return py::make_tuple(found->model, found->param);
   });
+  module.def("views_weights", [](const at::Tensor& tensor) { return FindLease(tensor) != nullptr; });
   module.def("computing", &ShardedModel::Computing);
   module.def("call_with_weights", &ShardedModel::CallWithWeights);
   module.def("pack", &PackSavedTensor);

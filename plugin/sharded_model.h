@@ -50,6 +50,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
 
   // Gives the parameters back, empty. The shards stay valid. Waits for no other rank.
   void Close();
+  bool open() const { return weights_ != nullptr; }
 
   // Which open model has `tensor` as a parameter.
   static std::optional<Found> Find(const at::Tensor& tensor);

@@ -63,7 +63,7 @@ void Coordinator::Advance(BlockId block, std::vector<Action>& actions) {
   }
   previous_ = block;
   blocks_[block].used_in_pass = passes_;
-  blocks_[block].prefetched = false;
+  const bool prefetched = std::exchange(blocks_[block].prefetched, false);
 
   std::vector<BlockId> ahead = LookAhead(block);
   // Live references may take the room that the look-ahead counted on. Its far end then gives way.
@@ -77,6 +77,7 @@ void Coordinator::Advance(BlockId block, std::vector<Action>& actions) {
   };
   const int64_t missing = Missing(block);
   if (missing > 0) ++stats_.misses;
+  if (missing == 0 && prefetched) ++stats_.prefetch_hits;
   if (!make_room(missing, 1)) ++stats_.over_budget;
   Fetch(block, actions);
   for (size_t index = 0; index < ahead.size(); ++index) {

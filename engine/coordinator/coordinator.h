@@ -26,9 +26,10 @@ struct Action {
 };
 
 struct CoordinatorStats {
-  int64_t fetched = 0;      // elements
-  int64_t misses = 0;       // uses of a block that was neither resident nor prefetched
-  int64_t over_budget = 0;  // uses that found no room for their block
+  int64_t fetched = 0;        // elements
+  int64_t prefetch_hits = 0;  // uses of a block that had been prefetched
+  int64_t misses = 0;         // uses of a block that was neither resident nor prefetched
+  int64_t over_budget = 0;    // uses that found no room for their block
   int64_t peak_resident = 0;
 };
 

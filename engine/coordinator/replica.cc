@@ -18,6 +18,10 @@ Replica::Replica(int64_t range_bytes, const std::string& name, Transport& transp
   }
 }
 
-void Replica::Publish() { transport_.Replicate(*region_, ranges_, purpose_); }
+void Replica::Publish() {
+  transport_.meter().weight_bytes += ranges_[0].bytes * transport_.world();
+  const auto waiting = transport_.meter().Waiting();
+  transport_.Replicate(*region_, ranges_, purpose_);
+}
 
 }  // namespace freestep

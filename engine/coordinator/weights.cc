@@ -89,9 +89,13 @@ void Weights::Acquire(BlockId block) {
         " were used during an optimizer step or a checkpoint load. Use them before or after it.");
   }
   absl::Cleanup release = [&] { Release(block); };
-  Apply(coordinator_.Acquire(block));
+  const std::vector<Action> actions = coordinator_.Acquire(block);
+  Apply(actions);
   for (const UnitId unit : units) transport_.Use(*shards_, unit);
-  transport_.Flush();
+  if (!actions.empty()) {
+    const auto waiting = transport_.meter().Waiting();
+    transport_.Flush();
+  }
   for (const UnitId unit : units) Await(unit);
   std::move(release).Cancel();
 }
@@ -105,6 +109,8 @@ void Weights::Gather(ParamId param, std::byte* to) {
                 .table = {},
                 .index = static_cast<int>(units_.size()) + param};
   stripes_.AppendSegments(param, 0, info.numel, 0, extent.table);
+  transport_.meter().weight_bytes += extent.bytes;
+  const auto waiting = transport_.meter().Waiting();
   transport_.Await(transport_.Fetch(*shards_, extent, to));
 }
 
@@ -130,7 +136,7 @@ void Weights::Quiesce(std::span<const ParamId> params, const std::string& reason
     written.insert(unit);
     Apply(coordinator_.Drop(unit));
   }
-  transport_.Fence({absl::StrCat(reason, " of ", name_), digest});
+  Fence({absl::StrCat(reason, " of ", name_), digest});
   open_writes_.push_back(std::move(written));
   // An optimizer step is about to need the room.
   device_.Trim(Device::kSlackBytes);
@@ -138,13 +144,18 @@ void Weights::Quiesce(std::span<const ParamId> params, const std::string& reason
 
 void Weights::Publish(const std::string& reason) {
   ExposeWritten();
-  transport_.Fence({absl::StrCat("the end of ", reason, " of ", name_)});
+  Fence({absl::StrCat("the end of ", reason, " of ", name_)});
   Resume();
 }
 
 void Weights::AbandonWrite() {
   ExposeWritten();
   Resume();
+}
+
+void Weights::Fence(const Purpose& purpose) {
+  const auto waiting = transport_.meter().Waiting();
+  transport_.Fence(purpose);
 }
 
 void Weights::ExposeWritten() {
@@ -167,6 +178,7 @@ void Weights::Apply(const std::vector<Action>& actions) {
       if (action.kind == Action::Kind::kFetch) {
         unit.buffer = device_.Allocate(layout_->units[action.unit].bytes);
         unit.arrival = transport_.Fetch(*shards_, unit.extent, unit.buffer.get());
+        transport_.meter().weight_bytes += unit.extent.bytes;
       } else {
         // A prefetch that nobody used may still be writing.
         Await(action.unit);
@@ -182,8 +194,10 @@ void Weights::Apply(const std::vector<Action>& actions) {
 void Weights::Await(UnitId unit) {
   // Asked for in any case, since the model may have changed streams.
   device_.compute();
+  if (!units_[unit].arrival) return;
+  const auto waiting = transport_.meter().Waiting();
   // It stays if the wait fails, so that no later use takes the unit for whole.
-  if (units_[unit].arrival) transport_.Await(units_[unit].arrival);
+  transport_.Await(units_[unit].arrival);
   units_[unit].arrival = nullptr;
 }
 

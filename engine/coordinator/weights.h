@@ -79,6 +79,7 @@ class Weights {
   Weights(std::shared_ptr<const Layout> layout, Budget budget, Device& device,
           Transport& transport);
 
+  void Fence(const Purpose& purpose);
   void ExposeWritten();
   void Resume();
   void Apply(const std::vector<Action>& actions);

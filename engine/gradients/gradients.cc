@@ -18,12 +18,17 @@ std::unique_ptr<Gradients> Gradients::Create(std::shared_ptr<const Layout> layou
   SumSpec spec{.bytes = sums.stripes.bytes(),
                .collect = sums.collect,
                .local = sums.summing == Summing::kLocally,
-               .fp32_only = sums.fp32_only};
+               .fp32_only = sums.fp32_only,
+               .offload = sums.offload && sums.summing == Summing::kAtOwners};
   for (BucketId bucket = 0; bucket < gradients->bucketer_.size(); ++bucket) {
     spec.buckets.push_back(sums.stripes.RangesOf(gradients->bucketer_.params(bucket)));
   }
   gradients->name_ = name;
   gradients->sums_ = transport.AllocateSums(spec, purpose);
+  if (sums.offload && !gradients->in_place() && device.accelerator() != nullptr) {
+    gradients->pinned_partition_ = HostBuffer::Allocate(
+        device, sums.partition_numel * SizeOf(DType::kFloat32), "offload_optimizer");
+  }
   return gradients;
 }
 
@@ -66,6 +71,7 @@ void Gradients::Clear() {
   // Otherwise Collect has left the sums at zero.
   if (!in_place()) return;
   device_.compute().Zero({{sums_->local(), plan_.stripes.bytes()}});
+  const auto waiting = transport_.meter().Waiting();
   transport_.Fence({absl::StrCat("the clearing of the gradients of ", name_)});
 }
 
@@ -76,6 +82,7 @@ void Gradients::Discard() {
 void Gradients::Send(const std::vector<BucketId>& buckets) {
   if (buckets.empty()) return;
   for (const BucketId bucket : buckets) SendOne(bucket);
+  const auto waiting = transport_.meter().Waiting();
   transport_.Flush();
   Retire(false);
 }
@@ -98,6 +105,7 @@ void Gradients::SendOne(BucketId id) {
   device_.Trace(label, local ? 0 : bucket.bytes, [&] {
     if (local) return AddLocally(parts);
     bucket.added = transport_.Add(*sums_, id, parts, label);
+    transport_.meter().gradient_bytes += bucket.bytes;
     pending_bytes_ += bucket.bytes;
     pending_.push_back(std::move(bucket));
   });
@@ -128,21 +136,29 @@ void Gradients::Retire(bool all) {
 Buffer Gradients::Settle(const std::string& reason) {
   if (state_ == State::kSettled) return partition_;
   EndBackward();
+  const auto waiting = transport_.meter().Waiting();
   Retire(true);
   const Purpose purpose{absl::StrCat(reason, " of ", name_)};
   if (in_place()) {
-    partition_ = Buffer(sums_, sums_->local());
+    partition_ = Buffer(sums_, sums_->offloaded() != nullptr ? sums_->offloaded() : sums_->local());
     transport_.Fence(purpose);
   } else {
-    if (!partition_) {
-      const int64_t bytes = plan_.partition_numel * SizeOf(DType::kFloat32);
-      partition_ = device_.Allocate(bytes);
-      device_.compute().Zero({{partition_.get(), bytes}});
-    }
-    transport_.Collect(*sums_, partition_.get(), purpose);
+    Collect(purpose);
   }
   state_ = State::kSettled;
   return partition_;
+}
+
+void Gradients::Collect(const Purpose& purpose) {
+  const int64_t bytes = plan_.partition_numel * SizeOf(DType::kFloat32);
+  const auto& [mapped, pinned] = pinned_partition_;
+  const bool fresh = !partition_;
+  if (fresh) partition_ = mapped ? Buffer(mapped, pinned) : device_.Allocate(bytes);
+  std::byte* to = mapped ? mapped.get() : partition_.get();
+  if (fresh) device_.compute().Zero({{to, bytes}});
+  transport_.Collect(*sums_, to, purpose);
+  if (plan_.summing == Summing::kLocally)
+    transport_.meter().gradient_bytes += bytes * transport_.world();
 }
 
 }  // namespace freestep

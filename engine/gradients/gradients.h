@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/device/device.h"
+#include "engine/device/host_buffer.h"
 #include "engine/gradients/bucketer.h"
 #include "engine/gradients/sum_plan.h"
 #include "engine/transport/transport.h"
@@ -41,7 +42,8 @@ class Gradients {
   // Sends the open buckets. An empty backward calls it too.
   void EndBackward();
 
-  // This rank's partition, with all that any rank has added. The caller may change it.
+  // This rank's partition, with all that any rank has added. The caller may change it. Under
+  // SumPlan::offload it is at the host's address.
   // Collective, except when it is called again with no backward in between.
   Buffer Settle();
   int64_t partition_numel() const { return plan_.partition_numel; }
@@ -67,7 +69,10 @@ class Gradients {
   void SendOne(BucketId id);
   void AddLocally(const std::vector<Contribution>& parts);
   void Retire(bool all);
-  bool in_place() const { return plan_.in_place && sums_->offloaded() == nullptr; }
+  bool in_place() const {
+    return plan_.in_place && (plan_.offload || sums_->offloaded() == nullptr);
+  }
+  void Collect(const Purpose& purpose);
   Buffer Settle(const std::string& reason);
 
   std::shared_ptr<const Layout> layout_;
@@ -81,7 +86,8 @@ class Gradients {
   std::deque<Bucket> pending_;
   int64_t pending_bytes_ = 0;
   State state_ = State::kClear;
-  Buffer partition_;  // from Settle to Clear
+  Buffer partition_;             // from Settle to Clear
+  HostBuffer pinned_partition_;  // kept, since pinning is slow
 };
 
 }  // namespace freestep

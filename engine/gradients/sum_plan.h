@@ -30,6 +30,7 @@ struct SumPlan {
   bool in_place = false;
   std::vector<Segment> collect;  // from the stripes of their owners
   bool fp32_only = false;        // as in SumSpec
+  bool offload = false;          // the optimizer reads the partition on the host
 };
 
 // Locally, if a full fp32 gradient on every rank is small beside the model, as with LoRA.

@@ -9,9 +9,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "engine/device/scheduler.h"
+#include "engine/device/shared_memory.h"
 #include "engine/transport/observer.h"
 #include "engine/transport/purpose.h"
-#include "engine/transport/shared_memory.h"
 
 namespace freestep {
 

@@ -8,7 +8,7 @@
 
 #include "engine/device/accelerator.h"
 #include "engine/device/host_memory.h"
-#include "engine/transport/shared_memory.h"
+#include "engine/device/shared_memory.h"
 
 namespace freestep {
 namespace {

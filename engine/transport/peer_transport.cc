@@ -82,8 +82,8 @@ std::shared_ptr<Region> PeerTransport::AllocateShards(const ShardSpec& spec,
 }
 
 std::shared_ptr<Region> PeerTransport::AllocateSums(const SumSpec& spec, const Purpose& purpose) {
-  auto region =
-      Share(memory_, rank(), spec.bytes * (spec.local ? world() : 1), placement_, purpose);
+  auto region = Share(memory_, rank(), spec.bytes * (spec.local ? world() : 1),
+                      spec.offload ? Placement::kHost : placement_, purpose);
   if (!spec.local) region->collect = spec.collect;
   for (int sender = 0; spec.local && sender < world(); ++sender) {
     for (const Segment& segment : spec.collect) {

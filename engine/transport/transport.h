@@ -12,6 +12,7 @@
 #include "engine/device/device.h"
 #include "engine/layout/pass.h"
 #include "engine/layout/stripes.h"
+#include "engine/transport/meter.h"
 #include "engine/transport/purpose.h"
 
 namespace freestep {
@@ -60,6 +61,7 @@ struct SumSpec {
   bool local = false;
   // 16-bit gradients are not summed in 16 bits, even if that doubles their traffic.
   bool fp32_only = false;
+  bool offload = false;  // to host memory
 };
 
 // Part of a gradient, on its way to the fp32 sums at byte `remote` of its owner's memory.
@@ -94,6 +96,10 @@ class Transport {
   virtual int world() const = 0;
   // A bucket below this is not worth a transfer of its own, whatever the user's limit.
   virtual int64_t least_bucket_numel() const { return 0; }
+  // Whether adds reach each sum in an order that does not depend on timing.
+  virtual bool reproducible() const { return false; }
+  // Its callers keep it.
+  Meter& meter() { return meter_; }
 
   // Collective. The first is for Expose, Fetch and Replicate, and the second for Add and Collect.
   virtual std::shared_ptr<Region> AllocateShards(const ShardSpec& spec, const Purpose& purpose) = 0;
@@ -144,6 +150,9 @@ class Transport {
   // Comes as the process ends well. It returns once no other rank can need this one, and never
   // throws Error.
   virtual void Leave() = 0;
+
+ private:
+  Meter meter_;
 };
 
 }  // namespace freestep

@@ -7,13 +7,19 @@ import sys
 
 from freestep import import_hook
 
-__all__ = ["is_active"]
+__all__ = ["is_active", "stats"]
 
 
 def is_active() -> bool:
     """Whether a DeepSpeed engine in this process runs on freestep."""
     engine = sys.modules.get("freestep.adapters.engine")
     return engine is not None and len(engine.ACTIVE) > 0
+
+
+def stats() -> dict[str, float]:
+    """What this rank's engines have fetched, sent and waited for so far. Empty unless `is_active()`."""
+    result: dict[str, float] = sys.modules["freestep.adapters.engine"].stats() if is_active() else {}
+    return result
 
 
 def _install_switch() -> None:

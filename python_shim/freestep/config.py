@@ -21,6 +21,7 @@ class Options:
     transport: str = "auto"
     link_seconds: float = 15.0
     placement: str = "auto"
+    deterministic: bool = False
     mode: str = "train"
     watchdog: bool = True
     on_divergence: str = "continue"

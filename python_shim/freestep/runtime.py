@@ -26,8 +26,17 @@ class _Joined:
 _joined: weakref.WeakKeyDictionary[object, _Joined] = weakref.WeakKeyDictionary()
 
 
-def join(device: torch.device, options: Options) -> tuple[native.Runtime, str]:
-    """Collective. The runtime, and the name by which its errors refer to the engine that is being made."""
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """One engine's place in the runtime."""
+
+    runtime: native.Runtime
+    name: str  # by which errors refer to it
+    options: Options
+
+
+def join(device: torch.device, options: Options) -> Seat:
+    """Collective."""
     group = dist.distributed_c10d._get_default_group()
     if group not in _joined:
         _joined[group] = _connect(group, device, options)
@@ -40,7 +49,7 @@ def join(device: torch.device, options: Options) -> tuple[native.Runtime, str]:
                 f'{joined.device} with "{first}". All engines of a process share one transport.'
             )
     joined.engines += 1
-    return joined.runtime, f"engine {joined.engines}"
+    return Seat(joined.runtime, f"engine {joined.engines}", options)
 
 
 def _connect(group: dist.ProcessGroup, device: torch.device, options: Options) -> _Joined:
@@ -52,7 +61,9 @@ def _connect(group: dist.ProcessGroup, device: torch.device, options: Options) -
             "Set FREESTEP_TRANSPORT on all hosts, or on none."
         )
     one_host = len(set(hosts)) == 1
-    transport = options.transport if options.transport != "auto" else "peer" if one_host else "collective"
+    transport = options.transport
+    if transport == "auto":
+        transport = "peer" if one_host and not options.deterministic else "collective"
     timeout = group._get_backend(group._device_types[0]).options._timeout
     job = native.Job(dist.get_rank(), dist.get_world_size(), device, timeout.total_seconds())
     if transport == "peer":

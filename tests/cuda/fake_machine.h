@@ -19,7 +19,7 @@
 #include <vector>
 
 #include "engine/device/device.h"
-#include "engine/transport/shared_memory.h"
+#include "engine/device/shared_memory.h"
 #include "tests/engine/access.h"
 
 namespace freestep::fake {

@@ -13,7 +13,7 @@
 #include "engine/device/cuda/kernels.h"
 #include "engine/device/cuda/standalone.h"
 #include "engine/device/host_kernels.h"
-#include "engine/transport/shared_memory.h"
+#include "engine/device/shared_memory.h"
 
 namespace freestep {
 namespace {

@@ -47,6 +47,7 @@ struct Job {
         summing(random.OneIn(3) ? Summing::kLocally : Summing::kAtOwners),
         flat(random.OneIn(2)),
         offload(random.OneIn(4)),
+        offload_optimizer(bucket % 3 == 0),
         groups(random.Between(1, 2)) {
     for (ParamId param = 0; param < std::ssize(layout->places); ++param) {
       for (auto& step : sums) step.emplace_back(numel(param));
@@ -64,6 +65,13 @@ struct Job {
 
   int64_t numel(ParamId param) const { return layout->model.params[param].numel; }
   int64_t shard_numel(ParamId param) const { return (numel(param) + world - 1) / world; }
+
+  SumPlan Plan(int rank) const {
+    SumPlan plan = flat ? PlanFlat(layout->model, groups, summing, rank, world)
+                        : PlanStriped(layout->model, trainable, summing, rank, world);
+    plan.offload = offload_optimizer;
+    return plan;
+  }
 
   std::vector<float> ExpectedPartition(int step, int rank) const {
     std::vector<float> partition;
@@ -92,6 +100,7 @@ struct Job {
   Summing summing;
   bool flat;
   bool offload;
+  bool offload_optimizer;
   std::vector<FlatGroup> groups;
   std::vector<ParamId> trainable;
   std::array<std::vector<std::vector<float>>, kSteps> sums;  // by step, parameter and element
@@ -110,11 +119,8 @@ class Trainer {
         coverage_(coverage),
         weights_(Weights::Create(job.layout, {"a", job.budget, {job.trainable}, job.offload},
                                  device_, transport)),
-        gradients_(Gradients::Create(
-            job.layout,
-            job.flat ? PlanFlat(layout_.model, job.groups, job.summing, rank_, job.world)
-                     : PlanStriped(layout_.model, job.trainable, job.summing, rank_, job.world),
-            job.bucket, "a", device_, transport)) {}
+        gradients_(
+            Gradients::Create(job.layout, job.Plan(rank_), job.bucket, "a", device_, transport)) {}
 
   void Run() {
     for (ParamId param = 0; param < std::ssize(layout_.places); ++param) WriteShard(param);
@@ -125,8 +131,7 @@ class Trainer {
     while (step_ < kSteps) {
       for (int batches = random_.Between(0, 2); batches > 0; --batches) MicroBatch();
       // As when a trainer averages the loss.
-      const ForeignCall all_reduce{{"an all-reduce"}, "all", job_.world};
-      transport_.Gate(all_reduce);
+      transport_.Gate(all_reduce_);
       self_.Collective();
       if (random_.OneIn(2)) MicroBatch();
       Step();
@@ -189,11 +194,15 @@ class Trainer {
 
   void Step() {
     const Buffer partition = gradients_->Settle();
-    const Access all = Reads(partition.get(), gradients_->partition_numel() * 4);
-    self_.Compute(all, [this, step = step_, data = Floats(partition.get())] {
+    const auto check = [this, step = step_, data = Floats(partition.get())] {
       const std::vector<float> actual(data, data + gradients_->partition_numel());
       EXPECT_EQ(actual, job_.ExpectedPartition(step, rank_)) << "step " << step;
-    });
+    };
+    if (job_.offload_optimizer) {
+      check();
+    } else {
+      self_.Compute(Reads(partition.get(), gradients_->partition_numel() * 4), check);
+    }
     self_.Yield();
     weights_->Quiesce(job_.trainable, "the step");
     ++step_;
@@ -328,6 +337,7 @@ class Trainer {
   Coverage& coverage_;
   std::unique_ptr<Weights> weights_;
   std::unique_ptr<Gradients> gradients_;
+  const ForeignCall all_reduce_{{"an all-reduce"}, "all", job_.world};
   int step_ = 0;
   std::multiset<BlockId> held_;
   std::set<std::pair<BlockId, int>> seen_;

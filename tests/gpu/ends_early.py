@@ -27,7 +27,7 @@ if status != 0:
 
 with pytest.raises(RuntimeError, match="rank 1 exited"):
     take_steps(ROUTED, student, range(1))
-if "GPU memory" in student.optimizer._runtime.transport:
+if "GPU memory" in student.optimizer._seat.runtime.transport:
     assert psutil.Process(processes[1]).status() != psutil.STATUS_ZOMBIE
 torch.testing.assert_close(frozen(inputs(0)).cpu(), expected)
 print("evaluated alone")

@@ -22,7 +22,7 @@ def _connect():
     # The stand-in's own collectives are Gloo's.
     with mock.patch("freestep.runtime.groups", wraps=groups) as patched:
         patched.backend_of.return_value = "nccl"
-        assert start(seeded(Routed), config()).optimizer._runtime.transport == "collective (NCCL)"
+        assert start(seeded(Routed), config()).optimizer._seat.runtime.transport == "collective (NCCL)"
 
 
 def _run_all(folder):

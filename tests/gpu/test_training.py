@@ -21,7 +21,7 @@ def _run_all(folder):
     results["shards"] = gathered._shards_written_directly()
     engine = start(seeded(Routed), config(zero=OFFLOAD))
     results["offloaded"] = {param.ds_tensor.device.type for param in engine.module.parameters()}
-    results["transport"] = engine.optimizer._runtime.transport
+    results["transport"] = engine.optimizer._seat.runtime.transport
     return results
 
 

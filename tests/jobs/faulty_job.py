@@ -42,6 +42,18 @@ def valid_but_unusual():
     thread.join()
 
 
+def collate(samples):
+    if rank == 1 and samples == [5]:
+        raise ValueError("sample 5 has no answer")
+    return samples[0]
+
+
+if fault == "collator":
+    teacher = start(seeded(Routed), config(freestep={"enabled": True, **options}), optimizer=None)
+    for key in torch.utils.data.DataLoader(range(rank, 20, 2), collate_fn=collate):
+        engine.backward((engine(inputs(key)) - teacher(inputs(key), [0] * key)).sum())
+        engine.step()
+
 for step in range(1, 25 if fault == "none-drift" else 5):
     route = [0, 1, 2]
     culprit = step == 3 and rank == world - 1

@@ -46,9 +46,9 @@ class Outcome:
     error: str | None = None  # the traceback, or how the process ended
 
 
-def _rank_main(rank, world, environment, timeout, hosts, folder, function, args):
+def _rank_main(rank, world, environment, timeout, hosts, patience, folder, function, args):
     global device
-    faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+    faulthandler.dump_traceback_later(patience, exit=True)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     if hosts:
         enter(hosts[rank * len(hosts) // world])
@@ -69,13 +69,13 @@ def _rank_main(rank, world, environment, timeout, hosts, folder, function, args)
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def outcomes(world, function, *args, timeout=None, hosts=(), **environment):
+def outcomes(world, function, *args, timeout=None, hosts=(), patience=PATIENCE_SECONDS, **environment):
     """How each rank ended. No launcher ends the survivors of a failure."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
             _PROCESSES.Process(
-                target=_rank_main, args=(rank, world, environment, timeout, hosts, folder, function, args)
+                target=_rank_main, args=(rank, world, environment, timeout, hosts, patience, folder, function, args)
             )
             for rank in range(world)
         ]

@@ -14,10 +14,13 @@ import test_multimodal as multimodal
 import test_weight_uses as uses
 from test_checkpoints import _rolled_back
 from test_random_models import random_case
-from toys import ROUTED
+from toys import ROUTED, Routed
 from training import Case, config, seeded, start, take_steps, train_sharded, weights
 
 OFFLOAD = {"offload_param": {"device": "cpu", "pin_memory": True}}
+OFFLOAD_OPTIMIZER = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
+OFFLOAD_ALL = OFFLOAD | OFFLOAD_OPTIMIZER
+CLIPPED = replace(ROUTED, uneven=True, config={"gradient_clipping": 0.2}, zero={"sub_group_size": 60})
 PICTURES = Case(multimodal.vl, multimodal.mixed_loss, {"gradient_clipping": 0.5}, multimodal.ROOMY, 2, tolerance=1e-3)
 LORA = replace(PICTURES, build=partial(multimodal.vl_lora, False))
 
@@ -26,12 +29,20 @@ def trained(case, stage=3):
     return case, lambda _: train_sharded(case, stage)
 
 
-def in_low_precision(dtype, stage, tolerance):
+def in_low_precision(case, stage):
     """In fp16, one rank overflows first."""
-    half = dtype == torch.float16
-    top = {"fp16": {"enabled": True, "initial_scale_power": 8}} if half else {"bf16": {"enabled": True}}
-    case = replace(ROUTED, build=partial(gradients.rounded, dtype), tolerance=tolerance)
-    return case, lambda _: gradients._in_low_precision(stage, top, half)
+    return case, lambda _: gradients._in_low_precision(case, stage, "fp16" in case.config)
+
+
+def with_cpu_optimizer(case, zero=OFFLOAD_OPTIMIZER):
+    return replace(case, config=case.config | {"zero_force_ds_cpu_optimizer": False}, zero=case.zero | zero)
+
+
+def mostly_frozen():
+    model = Routed().requires_grad_(False)
+    for layer in model.layers[::2]:
+        layer.gain.requires_grad_(True)
+    return model
 
 
 def on_a_stream_of_its_own(_):
@@ -62,9 +73,14 @@ SCENARIOS = {
     "lora": trained(LORA),
     "offload": trained(replace(ROUTED, zero=OFFLOAD | {"stage3_param_persistence_threshold": 7})),
     "offload-lora": trained(replace(LORA, build=partial(multimodal.vl_lora, True), zero=multimodal.ROOMY | OFFLOAD)),
-    "bf16-zero3": in_low_precision(torch.bfloat16, 3, 0.05),
-    "fp16-zero3": in_low_precision(torch.float16, 3, 0.01),
-    "fp16-zero2": in_low_precision(torch.float16, 2, 0.01),
+    "offload-optimizer-zero3": trained(with_cpu_optimizer(CLIPPED)),
+    "offload-optimizer-zero2": trained(with_cpu_optimizer(CLIPPED), 2),
+    "offload-all-local-sums": trained(with_cpu_optimizer(replace(ROUTED, build=mostly_frozen), OFFLOAD_ALL)),
+    "offload-all-fp16": in_low_precision(with_cpu_optimizer(gradients.FP16, OFFLOAD_ALL), 3),
+    "offload-optimizer-fp16-zero2": in_low_precision(with_cpu_optimizer(gradients.FP16), 2),
+    "bf16-zero3": in_low_precision(gradients.BF16, 3),
+    "fp16-zero3": in_low_precision(gradients.FP16, 3),
+    "fp16-zero2": in_low_precision(gradients.FP16, 2),
     **{
         use.__name__: trained(Case(uses.Wrapper, partial(uses.inside_forward, use)))
         for use in (uses.fused, uses.frozen_weights_in_a_checkpoint, uses.tiled, uses.gradient_penalty)

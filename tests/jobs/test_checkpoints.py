@@ -1,11 +1,17 @@
+import os
+import signal
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 import ranks
-from toys import ROUTED, inputs
+from toys import ROUTED, Routed, inputs
 from training import assert_like_plain, assert_same_update, config, seeded, start, take_steps, train_plainly, weights
 
 CACHED = {"stage3_max_live_parameters": 10**9, "stage3_param_persistence_threshold": 7, "sub_group_size": 60}
@@ -85,3 +91,55 @@ def _failed_load(folder):
 
 def test_training_goes_on_after_a_load_that_failed(tmp_path):
     assert_like_plain(ROUTED, ranks.run(2, _failed_load, tmp_path))
+
+
+def _from_universal(stage, folder):
+    ds_config = config(stage, CACHED | {"sub_group_size": 1e9}, checkpoint={"load_universal": True})
+    torch.manual_seed(1)
+    engine = start(WITH_ADAM.build(), ds_config | {"gradient_accumulation_steps": 4}, one_adam)
+    engine.load_checkpoint(folder, tag="universal")
+    for step in range(2, 4):
+        for key in [*WITH_ADAM.keys(step, 0), *WITH_ADAM.keys(step, 1)]:
+            engine.backward(every_layer(engine, None, key))
+            engine.step()
+    return weights(engine.module)
+
+
+def one_adam(params):
+    return torch.optim.AdamW(params, eps=1e-2)
+
+
+WITH_ADAM = replace(UNIFORM, build=Routed, optimizer=one_adam)
+
+
+def _to_universal(stage, folder):
+    engine = start(seeded(WITH_ADAM.build), config(stage, CACHED | {"sub_group_size": 1e9}), one_adam)
+    take_steps(WITH_ADAM, engine, range(2))
+    engine.save_checkpoint(folder, tag="own", client_state={"universal_checkpoint_info": {}})
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_universal_checkpoint_moves_to_another_number_of_ranks(stage, tmp_path):
+    ranks.run(2, _to_universal, stage, tmp_path)
+    folders = ["--input_folder", tmp_path / "own", "--output_folder", tmp_path / "universal", "--inject_missing_state"]
+    with mock.patch.object(sys, "argv", ["", *map(str, folders)]):
+        ds_to_universal.main(ds_to_universal.parse_arguments())
+    before, expected, _ = train_plainly(WITH_ADAM, 2)
+    assert_same_update(before, expected, ranks.run(1, _from_universal, stage, tmp_path)[0], 1e-3)
+
+
+def _killed_in(stage, where, folder):
+    engine = start(seeded(UNIFORM.build), config(stage, CACHED))
+    take_steps(UNIFORM, engine, range(2))
+    engine.save_checkpoint(folder)
+    if dist.get_rank() == 1:
+        owner = engine.optimizer if where == "_optimizer_step" else engine
+        setattr(owner, where, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+    take_steps(UNIFORM, engine, range(1))
+    engine.save_checkpoint(folder)
+
+
+@pytest.mark.parametrize(("stage", "where"), [(2, "_optimizer_step"), (3, "_save_zero_checkpoint")])
+def test_a_kill_in_a_step_or_a_save_leaves_the_last_checkpoint(stage, where, tmp_path):
+    assert all(outcome.error for outcome in ranks.outcomes(2, _killed_in, stage, where, tmp_path))
+    assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, True, tmp_path))

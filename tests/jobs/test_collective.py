@@ -27,7 +27,7 @@ FORCED = {"FREESTEP_TRANSPORT": "collective"}
 def _beside_other_collectives():
     """In each part, some ranks wait for others that still need their weights."""
     rank, model = dist.get_rank(), seeded(multimodal.tied_llama).eval()
-    transport = start(model, config(), optimizer=None).optimizer._runtime.transport
+    transport = start(model, config(), optimizer=None).optimizer._seat.runtime.transport
     prompt = models.sample(0, 5)["input_ids"]
     texts = [multimodal.generate(model, 3)] if rank == 0 else []
     pair = dist.new_group([0, 2])
@@ -71,7 +71,7 @@ def test_every_scenario_on_three_ranks(tmp_path, subtests):
 
 
 def test_the_trainer(tmp_path):
-    test_trainer.compare_with_plain(test_trainer.CONFIGS[-1], tmp_path, **FORCED)
+    test_trainer.compare_with_plain(test_trainer.CONFIGS / "trainer_zero3.json", tmp_path, **FORCED)
 
 
 @pytest.mark.parametrize("end", [killed, out_of_batches])
@@ -98,7 +98,7 @@ def test_ranks_that_want_different_transports_are_told():
 
 def _divergent(cases):
     results = [train_sharded(case, stage) for case, stage in cases]
-    return results, start(seeded(Routed), config()).optimizer._runtime.transport
+    return results, start(seeded(Routed), config()).optimizer._seat.runtime.transport
 
 
 @pytest.mark.system

@@ -1,6 +1,7 @@
 """DeepSpeed's other ways to make, read and change gradients, and other precisions."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -137,15 +138,15 @@ def test_zero_grad_drops_what_has_been_accumulated():
     assert_like_plain(ROUTED, ranks.run(2, _discarded))
 
 
-def _in_low_precision(stage, top, overflow):
+def _in_low_precision(case, stage, overflow):
     # DeepSpeed allows fp16 only on processors that are fast at it.
     get_accelerator().is_fp16_supported = lambda: True
-    engine = start(seeded(ROUTED.build), config(stage, **top))
+    engine = start(seeded(case.build), config(stage, case.zero, **case.config))
     if overflow:
         for _ in range(ACCUMULATION):
             engine.backward(engine(inputs(0), [4]).sum() * (1e9 if dist.get_rank() == 1 else 1))
             engine.step()
-    losses = take_steps(ROUTED, engine, range(ROUTED.steps))
+    losses = take_steps(case, engine, range(case.steps))
     assert engine.skipped_steps == overflow
     masters = {name: utils.safe_get_full_fp32_param(param) for name, param in engine.module.named_parameters()}
     return {
@@ -157,14 +158,20 @@ def rounded(dtype):
     return ROUTED.build().to(dtype).float()
 
 
+BF16 = replace(ROUTED, build=partial(rounded, torch.bfloat16), config={"bf16": {"enabled": True}}, tolerance=0.05)
+FP16 = replace(
+    ROUTED,
+    build=partial(rounded, torch.float16),
+    config={"fp16": {"enabled": True, "initial_scale_power": 8}},
+    tolerance=0.01,
+)
+
+
 @both_stages
 def test_bf16(stage):
-    case = replace(ROUTED, build=lambda: rounded(torch.bfloat16), tolerance=0.05)
-    assert_like_plain(case, ranks.run(2, _in_low_precision, stage, {"bf16": {"enabled": True}}, False))
+    assert_like_plain(BF16, ranks.run(2, _in_low_precision, BF16, stage, False))
 
 
 @both_stages
 def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all_and_leaves_nothing_behind(stage):
-    fp16 = {"fp16": {"enabled": True, "initial_scale_power": 8}}
-    case = replace(ROUTED, build=lambda: rounded(torch.float16), tolerance=0.01)
-    assert_like_plain(case, ranks.run(2, _in_low_precision, stage, fp16, True))
+    assert_like_plain(FP16, ranks.run(2, _in_low_precision, FP16, stage, True))

@@ -23,8 +23,8 @@ def vl_lora(reentrant):
     return models.lora(models.checkpointed(vl(), reentrant), init_lora_weights=False, modules_to_save=["lm_head"])
 
 
-def merger_only():
-    model = vl().requires_grad_(False)
+def merger_only(depth=4):
+    model = models.qwen_vl(64, depth).requires_grad_(False)
     model.model.visual.merger.requires_grad_(True)
     return model
 

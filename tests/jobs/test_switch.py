@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import deepspeed
@@ -80,7 +81,7 @@ print(hasattr(deepspeed.DeepSpeedEngine.__init__, "__wrapped__"), "freestep._nat
 REFUSED = {
     "zero_optimization.stage 1": config(1),
     "zero_optimization.stage 0": config(0),
-    "offload_optimizer": config(2, {"offload_optimizer": {"device": "cpu"}}),
+    "offload_optimizer to nvme": config(2, {"offload_optimizer": {"device": "nvme", "nvme_path": "."}}),
     "offload_param to nvme": config(3, {"offload_param": {"device": "nvme", "nvme_path": "."}}),
     "zero_hpz_partition_size": config(3, {"zero_hpz_partition_size": 2}),
     "zero_quantized_weights": config(3, {"zero_quantized_weights": True}),
@@ -140,3 +141,29 @@ def adam(params):
 def test_the_configs_for_plain_scripts(path):
     case = replace(ROUTED, config=json.loads(path.read_text()), optimizer=adam, tolerance=1e-3)
     assert_like_plain(case, ranks.run(2, _from_a_file, path))
+
+
+def _on_another_deepspeed(release, renamed, folder):
+    deepspeed.__version__ = release
+    if renamed:
+        module = sys.modules["deepspeed.runtime.zero.stage3"]
+        (folder / "stage3.py").write_text(Path(module.__file__).read_text().replace(renamed, "new_name"))
+        module.__loader__ = SourceFileLoader(module.__name__, str(folder / "stage3.py"))
+    start(seeded(Routed), config())
+
+
+@pytest.mark.parametrize(
+    ("release", "renamed", "message"),
+    [
+        ("0.15.4", "", "DeepSpeed 0.15.4 is too old"),
+        ("1.0.0", "_prepare_sub_group", "which has no DeepSpeedZeroOptimizer_Stage3._prepare_sub_group. Install"),
+    ],
+)
+def test_a_deepspeed_without_a_seam_is_refused(release, renamed, message, tmp_path):
+    assert message in ranks.outcomes(1, _on_another_deepspeed, release, renamed, tmp_path)[0].error
+
+
+def test_another_torch_is_an_error_with_the_remedy():
+    with pytest.raises(subprocess.CalledProcessError) as ended:
+        python("import torch; torch.__version__ = '2.0.0'; import freestep.native")
+    assert "torch 2.0.0 is installed. Build it again: pip install --force-reinstall" in ended.value.stderr

@@ -13,7 +13,8 @@ import ranks
 from bench import models
 from training import assert_same_update, seeded, weights
 
-CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("trainer_*.json"))
+CONFIGS = Path(__file__).parents[2] / "configs"
+SHARDING = sorted(CONFIGS.glob("trainer_zero*.json"))
 # In each step, rank 0 has a picture and rank 1 has none.
 SAMPLES = [models.sample(index, 8, 4 * (index % 4 == 0)) for index in range(12)]
 
@@ -24,8 +25,10 @@ def fit(folder, output, **options):
         per_device_train_batch_size=1,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
-        optim="sgd",
-        learning_rate=0.1,
+        optim="adamw_torch",
+        # With the default, rounding would decide the updates.
+        adam_epsilon=1e-2,
+        learning_rate=0.01,
         remove_unused_columns=False,
         save_strategy="no",
         disable_tqdm=True,
@@ -37,12 +40,15 @@ def fit(folder, output, **options):
     trainer.save_model()
 
 
-def _fit_sharded(folder, path):
-    # Without a GPU, accelerate uses DeepSpeed only if its state is made beforehand.
+def use_deepspeed(path):
+    """The arguments for it. Without a GPU, accelerate uses DeepSpeed only if its state is made beforehand."""
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     accelerate.PartialState(backend="gloo")
-    state = {"use_configured_state": True}
-    fit(folder, "sharded", deepspeed=str(path), gradient_accumulation_steps=2, accelerator_config=state)
+    return {"deepspeed": str(path), "accelerator_config": {"use_configured_state": True}}
+
+
+def _fit_sharded(folder, path):
+    fit(folder, "sharded", **use_deepspeed(path), gradient_accumulation_steps=2)
     assert freestep.is_active()
 
 
@@ -54,6 +60,21 @@ def compare_with_plain(path, tmp_path, **environment):
     assert_same_update(*(weights(load(tmp_path / name)) for name in ("initial", "plain", "sharded")), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SHARDING, ids=lambda path: path.name)
 def test_the_trainer_saves_what_it_would_without_deepspeed(path, tmp_path):
     compare_with_plain(path, tmp_path)
+
+
+def _observed(folder):
+    options = use_deepspeed(CONFIGS / "trainer_observe.json")
+    SAMPLES[:] = SAMPLES[1:4] * 2
+    fit(folder, "observed", **options)
+    assert not freestep.is_active()
+    return [path.name for path in Path(os.environ["FREESTEP_RECORDS"]).glob("*/*.flight")]
+
+
+def test_the_config_that_only_observes(tmp_path):
+    seeded(lambda: models.qwen_vl(64, 2)).save_pretrained(tmp_path / "initial")
+    records = ranks.run(2, _observed, tmp_path, FREESTEP_RECORDS=str(tmp_path / "records"))[0]
+    assert "rank-0.flight" in records
+    assert (tmp_path / "observed" / "model.safetensors").exists()

@@ -43,6 +43,7 @@ class CollectiveTransport : public Transport {
   int rank() const override { return link_.rank(); }
   int world() const override { return link_.world(); }
   int64_t least_bucket_numel() const override { return least_bucket_numel_; }
+  bool reproducible() const override { return true; }
 
   std::shared_ptr<Region> AllocateShards(const ShardSpec& spec, const Purpose& purpose) override;
   std::shared_ptr<Region> AllocateSums(const SumSpec& spec, const Purpose& purpose) override;

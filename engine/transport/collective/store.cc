@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "engine/device/accelerator.h"
-#include "engine/device/host_memory.h"
+#include "engine/device/host_buffer.h"
 #include "engine/transport/collective/wire.h"
-#include "engine/transport/shared_memory.h"
 
 namespace freestep::collective {
 namespace {
@@ -23,14 +22,9 @@ Store Allocate(int64_t bytes, bool offload, const Catalog& catalog, Device& devi
     store.memory = accelerator->AllocateApart(bytes);
     return store;
   }
-  // Unlike private memory, it is not copied page by page once a data loader has forked.
-  const std::shared_ptr<SharedMemory> host = SharedMemory::Create(bytes);
-  store.memory = Buffer(host, host->data());
-  if (accelerator != nullptr) CheckRoomToPin(bytes, "offload_param");
-  host->Commit();
-  if (accelerator == nullptr) return store;
-  store.pinned = host->data();
-  store.memory = accelerator->Pin(store.memory, bytes);
+  const HostBuffer host = HostBuffer::Allocate(device, bytes, "offloading");
+  store.memory = host.mapped;
+  store.pinned = host.pinned;
   return store;
 }
 
@@ -43,7 +37,8 @@ Store Store::ForShards(const ShardSpec& spec, Device& device) {
 Store Store::ForSums(const SumSpec& spec, const std::vector<std::string>& tables, int rank,
                      Device& device) {
   const auto world = static_cast<int>(tables.size());
-  Store store = Allocate(spec.bytes * (spec.local ? world + 1 : 1), false, spec.buckets, device);
+  Store store =
+      Allocate(spec.bytes * (spec.local ? world + 1 : 1), spec.offload, spec.buckets, device);
   store.local_bytes = spec.local ? spec.bytes : 0;
   store.fp32_only = spec.fp32_only;
   store.routes.table = spec.collect;

@@ -3,41 +3,48 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 from unittest import mock
 
-# DeepSpeed imports this while it makes the optimizer, and it must extend the stock class.
-import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
 import torch
 import torch.distributed as dist
 from deepspeed.runtime import engine as stock
 from deepspeed.runtime.zero import stage3 as stock_stage3
 
 from freestep import runtime
-from freestep.adapters import comm, support
+from freestep.adapters import comm, statistics, support, versions
 from freestep.adapters.parameter_offload import ParameterOffload
 from freestep.adapters.stage2 import Stage2Optimizer
 from freestep.adapters.stage3 import Stage3Optimizer
-from freestep.config import read_options
+from freestep.config import ConfigError, read_options
 
 ACTIVE: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def take_over(engine: Any, config: Any, arguments: dict[str, Any]) -> None:
-    """Turns `engine`, before its constructor runs, into one that runs on freestep."""
+def take_over(engine: Any, config: Any, arguments: dict[str, Any], construct: Callable[[], None]) -> None:
+    """Turns `engine` into one that runs on freestep, and then runs its constructor."""
     # Trainers make a reference model's engine from the policy's config, with stage 0 unless it was 3.
     # It shards nothing and has no gradients, so there is nothing to replace.
     if config.zero_optimization_stage == 0 and arguments.get("optimizer") is None and config.optimizer_name is None:
-        return
+        return construct()
     support.check(config, arguments)
     engine.__class__ = _engine_class(engine.__class__)
+    construct()
+    if engine not in ACTIVE:
+        made = type(engine.optimizer).__name__
+        raise ConfigError(f"cannot take over, since the engine has made a {made} in place of its ZeRO optimizer")
+
+
+def stats() -> dict[str, float]:
+    return statistics.read([engine._meters for engine in ACTIVE])
 
 
 @functools.cache
 def _engine_class(stock_class: type) -> type:
     # Some trainers recognise an engine by the name of its class.
-    bases = (Engine,) if stock_class is stock.DeepSpeedEngine else (stock_class, Engine)
+    ours = HookedEngine if versions.HOOKS_OUTPUTS else Engine
+    bases = (ours,) if stock_class is stock.DeepSpeedEngine else (stock_class, ours)
     return type(stock_class.__name__, bases, {})
 
 
@@ -54,11 +61,11 @@ class Engine(stock.DeepSpeedEngine):
 
     def _configure_zero_optimizer(self, optimizer: Any) -> Any:
         support.check_built(self, optimizer)
-        peers, name = runtime.join(self.device, read_options(self._config._param_dict))
+        seat = runtime.join(self.device, read_options(self._config._param_dict))
         comm.unlink_all_reduce_buffer()
-        stage2 = functools.partial(Stage2Optimizer, peers, name, self.module)
-        stage3 = functools.partial(Stage3Optimizer, peers, name)
-        inference = functools.partial(ParameterOffload.without_optimizer, peers, name)
+        stage2 = functools.partial(Stage2Optimizer, seat, self.module)
+        stage3 = functools.partial(Stage3Optimizer, seat)
+        inference = functools.partial(ParameterOffload.without_optimizer, seat)
         with (
             mock.patch.multiple(stock, DeepSpeedZeroOptimizer=stage2, DeepSpeedZeRoOffload=inference),
             mock.patch.multiple(stock_stage3, DeepSpeedZeroOptimizer_Stage3=stage3),
@@ -68,12 +75,14 @@ class Engine(stock.DeepSpeedEngine):
             # Where the weights were before they moved is of no use to anyone, least of all if it is pinned.
             torch.cuda.empty_cache()
             torch._C._host_emptyCache()
+        weights = getattr(result, "parameter_offload", result)
+        self.__dict__["_meters"] = statistics.Meters(seat.runtime, getattr(weights, "sharded", None))
         ACTIVE.add(self)
         if dist.get_rank() == 0:
             # DeepSpeed's logger hides anything below a warning.
             print(
-                f"freestep: {name} runs ZeRO-{int(self.zero_optimization_stage())} on {dist.get_world_size()} "
-                f"rank(s), transport {peers.transport}",
+                f"freestep: {seat.name} runs ZeRO-{int(self.zero_optimization_stage())} on {dist.get_world_size()} "
+                f"rank(s), transport {seat.runtime.transport}",
                 flush=True,
             )
         return result
@@ -81,6 +90,12 @@ class Engine(stock.DeepSpeedEngine):
     def destroy(self) -> None:
         ACTIVE.discard(self)
         super().destroy()
+
+    def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
+        super()._take_model_step(*args, **kwargs)
+        if self.monitor.enabled and self.global_rank == 0:
+            changes = self._meters.since_last_call()
+            self.monitor.write_events([(f"freestep/{key}", changes[key], self.global_samples) for key in changes])
 
     # Around each forward, stock walks all modules to arm their ZeROOrderedDict. Fetch on use replaces that.
 
@@ -106,27 +121,8 @@ class Engine(stock.DeepSpeedEngine):
     def backward(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
         return super().backward(self._differentiable(loss), *args, **kwargs)
 
-    def scale(self, loss: Any) -> Any:
-        return super().scale(self._differentiable(loss))
-
     def _differentiable(self, loss: Any) -> Any:
-        result = _with_graph(loss)
-        if result is not loss:
-            # What the hooks on the outputs of forward would have done.
-            result.register_hook(lambda _: self._backward_prologue())
-        return result
-
-    def _backward_prologue(self) -> None:
-        # Stock refuses a backward pass through an engine without an optimizer, such as a reward model's.
-        if not isinstance(self.optimizer, ParameterOffload):
-            super()._backward_prologue()
-
-    def _backward_prologue_per_tensor(self, grad: Any) -> Any:
-        # Under a plain loss.backward(), stock divides by the accumulation count at each output of forward:
-        # twice over if one output, such as the loss, was computed from another. Divide the gradients instead.
-        if not isinstance(self.optimizer, ParameterOffload):
-            self.optimizer.gradients.scale_backward(super()._backward_prologue_per_tensor(1.0))
-        return grad
+        return _with_graph(loss)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         with self._loading():
@@ -149,3 +145,29 @@ class Engine(stock.DeepSpeedEngine):
 
     def offload_states(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("freestep: offload_states is not supported yet")
+
+
+class HookedEngine(Engine):
+    """For the releases in which hooks on the outputs of forward start the backward pass."""
+
+    def scale(self, loss: Any) -> Any:
+        return super().scale(self._differentiable(loss))
+
+    def _differentiable(self, loss: Any) -> Any:
+        result = _with_graph(loss)
+        if result is not loss:
+            # What the hooks on the outputs of forward would have done.
+            result.register_hook(lambda _: self._backward_prologue())
+        return result
+
+    def _backward_prologue(self) -> None:
+        # Stock refuses a backward pass through an engine without an optimizer, such as a reward model's.
+        if not isinstance(self.optimizer, ParameterOffload):
+            super()._backward_prologue()
+
+    def _backward_prologue_per_tensor(self, grad: Any) -> Any:
+        # Under a plain loss.backward(), stock divides by the accumulation count at each output of forward:
+        # twice over if one output, such as the loss, was computed from another. Divide the gradients instead.
+        if not isinstance(self.optimizer, ParameterOffload):
+            self.optimizer.gradients.scale_backward(super()._backward_prologue_per_tensor(1.0))
+        return grad

@@ -6,6 +6,7 @@ import torch
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
 from freestep.native import native
+from freestep.runtime import Seat
 
 
 def _norm(flat: torch.Tensor) -> torch.Tensor:
@@ -18,11 +19,18 @@ def _norm(flat: torch.Tensor) -> torch.Tensor:
 
 
 class Optimizer(ZeROOptimizer):
+    _seat: Seat
     gradients: native.GradientSink
 
-    @property
-    def fp32_only(self) -> bool:
-        return self.communication_data_type is torch.float32
+    def _sink_options(self, scale: float, offload: bool) -> native.SinkOptions:
+        return native.SinkOptions(
+            name=self._seat.name,
+            bucket_numel=self.reduce_bucket_size,
+            scale=scale,
+            fp32_only=self.communication_data_type is torch.float32,
+            offload=offload,
+            deterministic=self._seat.options.deterministic,
+        )
 
     def overlapping_partition_gradients_reduce_epilogue(self) -> None:
         self.gradients.end_backward()
@@ -42,3 +50,12 @@ class Optimizer(ZeROOptimizer):
         if len(gradients) == 1 and "norm_type" not in options:
             gradients = [_norm(gradients[0].view(-1))]
         return super().get_grad_norm_direct(gradients, params, **options)
+
+    def _offloaded_norm(self, params: list[Any], groups: list[list[Any]]) -> torch.Tensor:
+        """Of the group that `params` is. Stock adds up norms that it took as each gradient came."""
+        group = next(index for index, each in enumerate(groups) if each is params)
+        norm: torch.Tensor = self.get_grad_norm_direct(self.averaged_gradients[group], [*self.param_dict.values()][:1])
+        return norm.cpu()
+
+    def reset_cpu_buffers(self) -> None:
+        """`step` clears the sums."""

@@ -10,11 +10,12 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from freestep import saved_tensors
-from freestep.adapters import zero_init
+from freestep.adapters import versions, zero_init
 from freestep.adapters.layout import Layout
 from freestep.config import ConfigError
 from freestep.empty_parameter import empty_class
 from freestep.native import native
+from freestep.runtime import Seat
 
 _OPEN: dict[native.ShardedModel, "ParameterOffload"] = {}
 
@@ -25,8 +26,8 @@ class ParameterOffload(DeepSpeedZeRoOffload):
     layout: Layout
     sharded: native.ShardedModel
 
-    def __init__(self, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> None:
-        self._runtime, self._name = runtime, name
+    def __init__(self, seat: Seat, *args: Any, **kwargs: Any) -> None:
+        self._seat = seat
         self._loading = False
         self._stock_attributes: list[dict[str, Any]] = []
         super().__init__(*args, **kwargs)
@@ -35,8 +36,8 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         self.persistent_parameters: list[Any] = []
 
     @classmethod
-    def without_optimizer(cls, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> "ParameterOffload":
-        self = cls(runtime, name, *args, **kwargs)
+    def without_optimizer(cls, seat: Seat, *args: Any, **kwargs: Any) -> "ParameterOffload":
+        self = cls(seat, *args, **kwargs)
         self.claim(())
         self.describe(())
         self.adopt((), None)
@@ -44,7 +45,7 @@ class ParameterOffload(DeepSpeedZeRoOffload):
 
     def setup_zero_stage3_hooks(self) -> None:
         for module in self.module.modules():
-            module._parameters = module.__dict__.pop("_original_parameters")
+            module._parameters = versions.plain_parameters(module)
 
     def claim(self, trainable: Sequence[Any]) -> None:
         """Leaves the shards that this engine will own on one device, and in no other engine's use."""
@@ -69,8 +70,8 @@ class ParameterOffload(DeepSpeedZeRoOffload):
                 earlier = _OPEN[found[0]]
                 if not own.issuperset(map(id, earlier.layout.params)):
                     raise ConfigError(
-                        f"{self._name} would train parameters that are also part of {earlier._name}, a different "
-                        "model. Initialize the engine that trains them first."
+                        f"{self._seat.name} would train parameters that are also part of {earlier._seat.name}, "
+                        "a different model. Initialize the engine that trains them first."
                     )
                 earlier.destroy()
 
@@ -98,7 +99,7 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         budget = native.Budget(self._max_available_parameters_in_numel, self._prefetch_bucket_sz)
         runs = [self.layout.indices(run) for run in contiguous]
         self.sharded = native.ShardedModel(
-            self._runtime, self.layout.native, sources, runs, budget, gradients, self._name
+            self._seat.runtime, self.layout.native, sources, runs, budget, gradients, self._seat.name
         )
         _OPEN[self.sharded] = self
         self._register_deepspeed_module(self.module)

@@ -11,9 +11,11 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import stage_1_and_2 as stock
 from torch import nn
 
+from freestep.adapters import versions
 from freestep.adapters.layout import Layout
 from freestep.adapters.optimizer import Optimizer
 from freestep.native import native
+from freestep.runtime import Seat
 
 
 def _refuse_to_save(*_: Any) -> None:
@@ -23,13 +25,16 @@ def _refuse_to_save(*_: Any) -> None:
     )
 
 
-class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
-    def __init__(self, runtime: native.Runtime, name: str, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        self._runtime, self._name, self._module = runtime, name, module
+class Stage2Optimizer(Optimizer, versions.Stage2):
+    def __init__(self, seat: Seat, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self._seat, self._module = seat, module
         super().__init__(*args, **kwargs)
-        self._weights = [native.FlatWeights(runtime, flat, name) for flat in self.bit16_groups_flat]
+        # With this, stock would allocate a bucket.
+        self.contiguous_gradients = False
+        self._drop_master_gradients()
+        self._weights = [native.FlatWeights(seat.runtime, flat, seat.name) for flat in self.bit16_groups_flat]
         for group, params in enumerate(self.round_robin_bit16_groups):
-            for param, offset in zip(params, self.round_robin_bit16_offsets[group], strict=True):
+            for param, offset in zip(params, self.offsets[group], strict=True):
                 # Weakly, or a model would keep its optimizer alive after `destroy`.
                 at: tuple[Any, ...] = weakref.proxy(self), param, group, offset
                 param.get_full_hp_grad = functools.partial(Stage2Optimizer._get_full_grad, *at)
@@ -47,23 +52,37 @@ class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
         groups = [
             native.FlatGroup(layout.indices(group), offsets, partition)
             for group, offsets, partition in zip(
-                self.round_robin_bit16_groups, self.round_robin_bit16_offsets, self.partition_size, strict=True
+                self.round_robin_bit16_groups, self.offsets, self.partition_sizes, strict=True
             )
         ]
-        scale = 1 / dist.get_world_size() if self.gradient_average else 1
-        self.gradients = native.GradientSink.flat(
-            self._runtime, layout.native, groups, self.reduce_bucket_size, scale, self.fp32_only, self._name
-        )
+        options = self._sink_options(1 / dist.get_world_size() if self.gradient_average else 1, self.cpu_offload)
+        self.gradients = native.GradientSink.flat(self._seat.runtime, layout.native, groups, options)
         for index, param in zip(layout.indices(trainable), trainable, strict=True):
             take = functools.partial(self.gradients.take_from, index)
             self._grad_acc_hooks.append(param.register_post_accumulate_grad_hook(take))
 
     def step(self, closure: Any = None) -> None:
-        for group, flat in enumerate(self.gradients.settle().split(self.partition_size)):
-            self.averaged_gradients[group] = stock.GradPartitionBufferGroup([flat], flat)
+        for group, flat in enumerate(self.gradients.settle().split(self.partition_sizes)):
+            self.averaged_gradients[group] = versions.gradient_list(flat)
+            if self.cpu_offload:
+                master = self.single_partition_of_fp32_groups[group]
+                master.grad = flat.to(master.dtype)
         with mock.patch.object(stock, "all_gather_dp_groups", self._publish):
             super().step(closure)
+        self._drop_master_gradients()
         self.gradients.clear()
+
+    def _drop_master_gradients(self) -> None:
+        for group, master in enumerate(self.single_partition_of_fp32_groups):
+            master.grad = self.averaged_gradients[group] = None
+
+    def has_overflow(self, *args: Any, **kwargs: Any) -> Any:
+        if self.cpu_offload:
+            self.local_overflow = not self.gradients.settle().sum().isfinite()
+        return super().has_overflow(*args, **kwargs)
+
+    def complete_grad_norm_calculation_for_cpu_offload(self, params: list[Any]) -> torch.Tensor:
+        return self._offloaded_norm(params, self.params_in_partition)
 
     def _publish(self, **_: Any) -> None:
         try:
@@ -88,7 +107,7 @@ class Stage2Optimizer(Optimizer, stock.DeepSpeedZeroOptimizer):
 
     def _overlap(self, full: torch.Tensor, group: int, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's part of a gradient that lies at `offset` in its group, and the same part of `full`."""
-        flat = self.gradients.settle().split(self.partition_size)[group]
+        flat = self.gradients.settle().split(self.partition_sizes)[group]
         start = dist.get_rank() * flat.numel() - offset
         of_full = full[max(start, 0) : max(start + flat.numel(), 0)]
         return flat[max(-start, 0) :][: of_full.numel()], of_full

@@ -6,24 +6,26 @@ from typing import Any
 from unittest import mock
 
 import torch
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+import torch.distributed as dist
 
+from freestep.adapters import versions
 from freestep.adapters.optimizer import Optimizer
 from freestep.adapters.parameter_offload import ParameterOffload
 from freestep.native import native
+from freestep.runtime import Seat
 
 
-class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
+class Stage3Optimizer(Optimizer, versions.Stage3):
     parameter_offload: ParameterOffload
 
-    def __init__(self, runtime: native.Runtime, name: str, *args: Any, **kwargs: Any) -> None:
-        self._runtime, self._name = runtime, name
+    def __init__(self, seat: Seat, *args: Any, **kwargs: Any) -> None:
+        self._seat = seat
         self._stepping = False
         # Without these, stock allocates no bucket and makes no stream.
         super().__init__(*args, **kwargs | {"contiguous_gradients": False, "overlap_comm": False})
 
     def initialize_ds_offload(self, **kwargs: Any) -> ParameterOffload:
-        return ParameterOffload(self._runtime, self._name, **kwargs)
+        return ParameterOffload(self._seat, **kwargs)
 
     def _create_fp16_partitions_with_defragmentation(self, groups: list[dict[str, Any]]) -> None:
         weights = self.parameter_offload
@@ -33,27 +35,24 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
             super()._create_fp16_partitions_with_defragmentation(groups)
         self._trainable = list(itertools.chain.from_iterable(self.fp16_groups))
         layout = weights.describe(self._trainable)
-        self.gradients = native.GradientSink.striped(
-            self._runtime,
-            layout.native,
-            layout.indices(self._trainable),
-            self.reduce_bucket_size,
-            1 / self.partition_count,
-            self.fp32_only,
-            self._name,
-        )
-        runs = {dtype: [p for p in self._trainable if p.ds_tensor.dtype == dtype] for dtype in self.lp_param_buffers}
+        options = self._sink_options(1 / self.partition_count, self.offload_optimizer)
+        order = layout.indices(self._trainable)
+        self.gradients = native.GradientSink.striped(self._seat.runtime, layout.native, order, options)
+        buffers = self.shard_buffers()
+        runs = {dtype: [p for p in self._trainable if p.ds_tensor.dtype == dtype] for dtype in buffers}
         # The step writes the shards through these buffers, so they move too. Meanwhile they must hold no memory.
         self.fp16_partitioned_groups_flat.clear()
-        for buffer in self.lp_param_buffers.values():
+        for buffer in buffers.values():
             buffer.set_()
         weights.adopt(list(runs.values()), self.gradients)
         for dtype, run in runs.items():
-            self.lp_param_buffers[dtype].set_(run[0].ds_tensor.untyped_storage())
+            buffers[dtype].set_(run[0].ds_tensor.untyped_storage())
         self._set_fp16_partitioned_groups_flat()
 
     def _setup_for_real_optimizer(self) -> None:
-        super()._setup_for_real_optimizer(allocate_grad_partitions=False)
+        self.set_up_without_gradients()
+        for master in self.fp32_partitioned_groups_flat:
+            master.grad = None
 
     def create_reduce_and_remove_grad_hooks(self) -> None:
         """The sharded model takes the gradients."""
@@ -64,14 +63,23 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
     def _unflatten_partitioned_parameters(self, sub_group_id: int) -> None:
         """The shards are views of the flat buffer already."""
 
-    def _prepare_fp32_grad_for_sub_group(self, sub_group_id: int) -> None:
+    def _prepare_sub_group(self, sub_group_id: int, *_: Any) -> None:
         """Stock also records a stream on the sums, which torch's cudaMallocAsync back end rejects as not its own."""
         master = self.fp32_partitioned_groups_flat[sub_group_id]
-        master.grad = self.averaged_gradients[sub_group_id][0].to(master.dtype)
+        master.grad = self.averaged_gradients[sub_group_id][0].to(master)
+
+    def _release_sub_group(self, sub_group_id: int, *_: Any) -> None:
+        self.fp32_partitioned_groups_flat[sub_group_id].grad = None
+
+    def _apply_all_deferred_grad_scales(self) -> None:
+        """No gradient outlives its step."""
+
+    def complete_grad_norm_calculation_for_cpu_offload(self, params: list[Any]) -> torch.Tensor:
+        return self._offloaded_norm(params, self.fp16_groups)
 
     def step(self, closure: Any = None) -> None:
         partition = self.gradients.settle()
-        self.grad_partitions_flat_buffers = {partition.dtype: partition}
+        self.show_gradients(partition)
         self.averaged_gradients = {i: [flat] for i, flat in enumerate(self._by_sub_group(partition))}
         self._stepping = True
         try:
@@ -80,7 +88,8 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
                 self.gradients.clear()
         finally:
             self._stepping = False
-            self.grad_partitions_flat_buffers, self.averaged_gradients = {}, {}
+            self.averaged_gradients = {}
+            self.show_gradients(None)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As under stock ZeRO-3, this drops what has been accumulated since the last step."""
@@ -100,18 +109,27 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
 
     # Behind deepspeed.utils.safe_get_* and safe_set_*.
 
-    def _get_fp32_grad_state_partition(self, param: Any, release_swap_buffers: bool) -> tuple[torch.Tensor, int]:
+    def get_local_fp32_grad_for_param(self, param: Any) -> Any:
+        if not param.requires_grad:
+            return None
         group, offset, numel = self.grad_position[self.get_param_id(param)]
-        return self._by_sub_group(self.gradients.settle())[group].narrow(0, offset, numel), group
+        return self._by_sub_group(self.gradients.settle())[group].narrow(0, offset, numel)
 
-    def get_fp32_grad_partitions(self) -> dict[int, dict[int, torch.Tensor]]:
-        return {
-            i: {j: self._get_fp32_grad_state_partition(param, False)[0] for j, param in enumerate(group)}
-            for i, group in enumerate(self.fp16_groups)
-        }
+    def set_local_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
+        if (own := self.get_local_fp32_grad_for_param(param)) is not None:
+            own.copy_(value.detach().reshape(own.shape))
+
+    def get_fp32_grad_for_param(self, param: Any) -> Any:
+        own = self.get_local_fp32_grad_for_param(param)
+        return own if own is None else self._fp32_state_allgather(param, own.to(param.device))
 
     def set_fp32_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
-        super().set_fp32_grad_for_param(torch.nn.functional.pad(value.flatten(), (0, param.padding_size())), param)
+        padded = torch.nn.functional.pad(value.reshape(param.ds_numel), (0, param.padding_size()))
+        self.set_local_grad_for_param(padded.chunk(self.partition_count)[dist.get_rank()], param)
+
+    def get_fp32_grad_partitions(self) -> dict[int, dict[int, torch.Tensor]]:
+        own = self.get_local_fp32_grad_for_param
+        return {index: dict(enumerate(map(own, group))) for index, group in enumerate(self.fp16_groups)}
 
     def update_fp32_grad_for_param_vectorized(self, update_func: Any, param_list: list[Any]) -> None:
         for param in param_list:
@@ -127,9 +145,11 @@ class Stage3Optimizer(Optimizer, DeepSpeedZeroOptimizer_Stage3):
             super().set_local_hp_param(value, param, optim_state_key)
 
     def _writing_master(self, param: Any, optim_state_key: str | None) -> contextlib.AbstractContextManager[None]:
-        """An fp32 model's master weights are its shards."""
-        if optim_state_key is None and param.dtype == self.master_weights_and_grads_dtype:
-            return self.parameter_offload.writing([param], "a write to master weights")
+        """An fp32 model's master weights may be its shards."""
+        if optim_state_key is None and param.requires_grad:
+            group = self.grad_position[self.get_param_id(param)][0]
+            if self.fp32_partitioned_groups_flat[group] is self.fp16_partitioned_groups_flat[group]:
+                return self.parameter_offload.writing([param], "a write to master weights")
         return contextlib.nullcontext()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """The DeepSpeed settings that freestep refuses."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.runtime.pipe.module import PipelineModule
 
 from freestep import build
+from freestep.adapters import versions
 from freestep.config import ConfigError
 from freestep.native import native
 
@@ -40,36 +42,35 @@ def _refuse(refused: list[str]) -> None:
         )
 
 
-def _offload_device(section: Any) -> Any:
-    return "none" if section is None else section.device
-
-
 def _refused_settings(config: Any) -> Iterator[str]:
-    zero, raw = config.zero_config, config._param_dict
-    writer = config.checkpoint_config["writer"]
+    raw, stage = config._param_dict, int(config.zero_optimization_stage)
+    setting = functools.partial(versions.setting, config)
+    zero = functools.partial(versions.setting, config.zero_config)
     settings = {
-        f"zero_optimization.stage {int(zero.stage)} (it must be 2 or 3)": zero.stage < 2,
-        "zero_optimization.offload_optimizer": _offload_device(zero.offload_optimizer) != "none",
-        "zero_optimization.offload_param to nvme": zero.stage == 3 and _offload_device(zero.offload_param) == "nvme",
-        "zero_optimization.zenflow": zero.zenflow is not None,
-        "zero_optimization.reflow": zero.reflow is not None,
-        "zero_optimization.zero_hpz_partition_size": zero.zero_hpz_partition_size > 1,
-        "zero_optimization.zero_quantized_weights": zero.zero_quantized_weights,
-        "zero_optimization.zero_quantized_nontrainable_weights": zero.zero_quantized_nontrainable_weights,
-        "zero_optimization.zero_quantized_gradients": zero.zero_quantized_gradients,
+        f"zero_optimization.stage {stage} (it must be 2 or 3)": stage < 2,
+        "zero_optimization.offload_optimizer to nvme": zero("offload_optimizer.device") == "nvme",
+        "zero_optimization.offload_optimizer.super_offload": zero("offload_optimizer.super_offload"),
+        "zero_optimization.offload_param to nvme": stage == 3 and zero("offload_param.device") == "nvme",
+        "zero_optimization.zenflow": zero("zenflow") is not None,
+        "zero_optimization.reflow": zero("reflow") is not None,
+        "zero_optimization.mics_shard_size": (zero("mics_shard_size") or 0) > 0,
+        "zero_optimization.zero_hpz_partition_size": (zero("zero_hpz_partition_size") or 0) > 1,
+        "zero_optimization.zero_quantized_weights": zero("zero_quantized_weights"),
+        "zero_optimization.zero_quantized_nontrainable_weights": zero("zero_quantized_nontrainable_weights"),
+        "zero_optimization.zero_quantized_gradients": zero("zero_quantized_gradients"),
         "optimizer.type Muon": config.optimizer_name == "muon",
-        "compile.deepcompile": config.compile_config.deepcompile,
-        "hybrid_engine": config.hybrid_engine.enabled,
-        "tensor_parallel.autotp_size": config.tensor_parallel_config.autotp_size > 1,
-        "expert_parallel": config.expert_parallel_config.enabled,
+        "compile.deepcompile": setting("compile_config.deepcompile"),
+        "hybrid_engine": setting("hybrid_engine.enabled"),
+        "tensor_parallel.autotp_size": (setting("tensor_parallel_config.autotp_size") or 0) > 1,
+        "expert_parallel": setting("expert_parallel_config.enabled"),
         "sequence_parallel_size": raw.get("sequence_parallel_size", 1) > 1,
-        "torch_autocast": config.torch_autocast_enabled,
-        "quantization.torchao": config.quantization_config.torchao.enabled,
-        "quantization.subchannel": config.quantization_config.subchannel.enabled,
-        "weight_quantization": config.weight_quantization_config is not None,
+        "torch_autocast": setting("torch_autocast_enabled"),
+        "quantization.torchao": setting("quantization_config.torchao.enabled"),
+        "quantization.subchannel": setting("quantization_config.subchannel.enabled"),
+        "weight_quantization": setting("weight_quantization_config") is not None,
         # It would move the shards into shared memory of its own.
-        "checkpoint.writer.decoupled": writer is not None and writer["decoupled"],
-        "datastates_ckpt": config.datastates_config.enabled,
+        "checkpoint.writer.decoupled": ((setting("checkpoint_config") or {}).get("writer") or {}).get("decoupled"),
+        "datastates_ckpt": setting("datastates_config.enabled"),
     }
     return (name for name, is_set in settings.items() if is_set)
 
@@ -87,7 +88,7 @@ def _refused_arguments(arguments: dict[str, Any]) -> Iterator[str]:
     if any(isinstance(module, MoE) for module in model.modules()):
         yield "expert parallelism (deepspeed.moe.layer.MoE)"
     for name, parameter in model.named_parameters():
-        if getattr(parameter, "ds_zero_partition_world_size", dist.get_world_size()) != dist.get_world_size():
+        if dist.get_world_size(getattr(parameter, "ds_process_group", None)) != dist.get_world_size():
             yield f"zero.Init with a data_parallel_group of only some ranks (parameter {name})"
             break
         if getattr(parameter, "nvme_swapper", None) is not None:

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from freestep import config
+from freestep.adapters import seams
 
 
 def install() -> None:
@@ -20,12 +21,17 @@ def install() -> None:
         if options is None or not options.enabled:
             stock_init(self, *args, **kwargs)
             return
-        from freestep.adapters import engine, watched
-
+        construct = functools.partial(stock_init, self, *args, **kwargs)
+        seams.check(observing=options.mode == "observe")
         if options.mode == "train":
-            engine.take_over(self, ds_config, arguments)
-        stock_init(self, *args, **kwargs)
+            from freestep.adapters import engine
+
+            engine.take_over(self, ds_config, arguments, construct)
+        else:
+            construct()
         if options.watchdog:
+            from freestep.adapters import watched
+
             watched.attach(self, options)
 
     DeepSpeedEngine.__init__ = init

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from deepspeed.runtime.zero.partition_parameters import Init, InsertPostInitMethodToModuleSubClasses
+from deepspeed.runtime.zero.partition_parameters import Init, InsertPostInitMethodToModuleSubClasses, ZeroParamStatus
 
 from freestep.native import native
 
@@ -22,6 +22,18 @@ class _Finished:
 
     def wait(self, **_: Any) -> None:
         pass
+
+
+class _StatusOfSavedWeight:
+    """Under stock, `ctx.saved_tensors` has the parameter itself, and fused losses ask it whether it needs a gather.
+
+    Here it has a plain tensor that is whole. A parameter's own `ds_status` hides this one.
+    """
+
+    def __get__(self, tensor: torch.Tensor | None, _: type) -> Any:
+        if tensor is None or isinstance(tensor, torch.nn.Parameter) or not native.views_weights(tensor):
+            raise AttributeError("ds_status")
+        return ZeroParamStatus.AVAILABLE
 
 
 def _split(params: Iterable[Any]) -> tuple[dict[native.ShardedModel, list[int]], list[Any]]:
@@ -59,6 +71,7 @@ def install() -> None:
         stock_partition(self, others, force, has_been_updated, free_data)
 
     Init._all_gather, Init._partition = all_gather, partition
+    torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]
 
 
 def restore_linear() -> None:

@@ -1,4 +1,4 @@
-#include "engine/transport/shared_memory.h"
+#include "engine/device/shared_memory.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
