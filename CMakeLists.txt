@@ -15,10 +15,10 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-include(cmake/dependencies.cmake)
 if(FREESTEP_BUILD_PLUGIN)
   include(cmake/torch.cmake)
 endif()
+include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/collectives.cmake)
 

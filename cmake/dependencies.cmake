@@ -15,7 +15,7 @@ endfunction()
 # Abseil is always linked statically, so that another copy in the same process, as in gRPC or
 # TensorFlow, never meets ours. A distribution's CMake package names only its shared libraries.
 find_library(FREESTEP_ABSEIL_ARCHIVE libabsl_strings.a)
-if(FREESTEP_ABSEIL_ARCHIVE)
+if(FREESTEP_ABSEIL_ARCHIVE AND NOT torch_old_abi)
   get_filename_component(folder ${FREESTEP_ABSEIL_ARCHIVE} DIRECTORY)
   file(GLOB archives ${folder}/libabsl_*.a)
   find_path(FREESTEP_ABSEIL_HEADERS absl/strings/str_cat.h)
@@ -62,7 +62,7 @@ endif()
 
 # A distribution's build of it needs the definitions that it was made with.
 find_package(PkgConfig QUIET)
-if(PkgConfig_FOUND)
+if(PkgConfig_FOUND AND NOT torch_old_abi)
   pkg_check_modules(httplib QUIET IMPORTED_TARGET GLOBAL cpp-httplib>=0.11)
 endif()
 if(httplib_FOUND)

@@ -1,10 +1,11 @@
-# Sets torch_folder, torch_version and torch_cuda (a version, or None).
+# Sets torch_folder, torch_version, torch_cuda (a version, or None) and torch_old_abi.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 # Torch's own CMake package asks for the CUDA toolkit whenever torch is a CUDA build, so ask Python.
 # pip hides the environment from a build through PYTHONPATH; the second try looks behind that, since
 # the module works only with the very torch that it will be loaded beside.
-set(query "import torch; print(torch.__path__[0], torch.__version__, torch.version.cuda, sep=';', end='')")
+set(query "import torch; print(torch.__path__[0], torch.__version__, torch.version.cuda, \
+not torch.compiled_with_cxx11_abi(), sep=';', end='')")
 foreach(environment "" "--unset=PYTHONPATH;--unset=PYTHONNOUSERSITE")
   execute_process(COMMAND ${CMAKE_COMMAND} -E env ${environment} ${Python_EXECUTABLE} -c "${query}"
                   OUTPUT_VARIABLE torch ERROR_QUIET)
@@ -20,3 +21,8 @@ endif()
 list(GET torch 0 torch_folder)
 list(GET torch 1 torch_version)
 list(GET torch 2 torch_cuda)
+# Up to 2.6, torch's wheels have the std::string of before C++11. No C++ library of the system has it.
+list(GET torch 3 torch_old_abi)
+if(torch_old_abi)
+  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=0)
+endif()

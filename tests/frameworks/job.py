@@ -22,7 +22,8 @@ if framework == "llamafactory":
 
     run_exp(options)
 else:
-    from swift import SftArguments, sft_main
+    from swift.arguments import SftArguments
+    from swift.pipelines import sft_main
 
     sft_main(SftArguments(**options))
 Path(options["output_dir"], "active").write_text(str(freestep.is_active()))

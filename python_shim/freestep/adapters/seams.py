@@ -14,7 +14,7 @@ OLDEST, NEWEST = "0.16.4", "0.20.4"
 
 # For each class, the names that its module's code must have. "a|b" is either.
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
-_WATCHED = {_ENGINE: "_take_model_step global_steps micro_steps pipeline_parallelism _param_dict"}
+_WATCHED = {_ENGINE: "_take_model_step global_steps micro_steps pipeline_parallelism"}
 _REPLACED = {
     _ENGINE: """_configure_zero_optimizer DeepSpeedZeroOptimizer DeepSpeedZeroOptimizer_Stage3 DeepSpeedZeRoOffload
         overlapping_partition_gradients_reduce_epilogue zero_optimization_partition_weights load_module_state_dict
