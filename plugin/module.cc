@@ -180,7 +180,8 @@ void DefineWeights(py::module_& module) {
     if (!found) return py::none();
     return py::make_tuple(found->model, found->param);
   });
-  module.def("views_weights", [](const at::Tensor& tensor) { return FindLease(tensor) != nullptr; });
+  module.def("views_weights",
+             [](const at::Tensor& tensor) { return FindLease(tensor) != nullptr; });
   module.def("computing", &ShardedModel::Computing);
   module.def("call_with_weights", &ShardedModel::CallWithWeights);
   module.def("pack", &PackSavedTensor);

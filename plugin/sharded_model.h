@@ -46,6 +46,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
 
   ShardedModel(const ShardedModel&) = delete;
   ShardedModel& operator=(const ShardedModel&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a wait for another thread's turn can throw
   ~ShardedModel() { Close(); }
 
   // Gives the parameters back, empty. The shards stay valid. Waits for no other rank.

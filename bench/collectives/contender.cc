@@ -41,8 +41,9 @@ class TransportContender : public Contender {
                               {stripes.bytes(), whole_bytes, 0, false, catalog}, purpose_)
                         : transport_->AllocateSums({stripes.bytes(), {}, catalog}, purpose_);
     Memory memory{workload.shapes, {}, gathers() ? workload.dtype : DType::kFloat32};
-    for (const auto& unit : params)
+    for (const auto& unit : params) {
       memory.own.push_back(region_->local() + stripes.offset(unit[0]));
+    }
     return memory;
   }
 

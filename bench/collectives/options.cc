@@ -194,8 +194,8 @@ Options ParseOptions(int argc, char** argv) {
       {"help", 0, nullptr, 'h'},         {}};
   Options options;
   // NOLINTNEXTLINE(concurrency-mt-unsafe)
-  for (int letter = 0;
-       (letter = getopt_long(argc, argv, "b:e:f:n:w:d:c:h", known.data(), nullptr)) != -1;) {
+  const auto next = [&] { return getopt_long(argc, argv, "b:e:f:n:w:d:c:h", known.data(), {}); };
+  for (int letter = next(); letter != -1; letter = next()) {
     if (letter == '?') throw Error("--help lists the options");
     const std::string text = optarg != nullptr ? optarg : "";
     try {

@@ -79,8 +79,9 @@ SharedMemory::~SharedMemory() {
 void SharedMemory::Commit() {
   for (int64_t at = 0; at + kHugePage <= handle_.bytes; at += kHugePage) {
     // It takes a range only if some page is there. Where it fails, pages stay small.
-    if (fallocate(descriptor_, 0, at, 1) != 0 || madvise(data_ + at, kHugePage, kCollapse) != 0)
+    if (fallocate(descriptor_, 0, at, 1) != 0 || madvise(data_ + at, kHugePage, kCollapse) != 0) {
       break;
+    }
   }
   while (fallocate(descriptor_, 0, 0, handle_.bytes) != 0) {
     if (errno == EINTR) continue;

@@ -157,8 +157,9 @@ void Gradients::Collect(const Purpose& purpose) {
   std::byte* to = mapped ? mapped.get() : partition_.get();
   if (fresh) device_.compute().Zero({{to, bytes}});
   transport_.Collect(*sums_, to, purpose);
-  if (plan_.summing == Summing::kLocally)
+  if (plan_.summing == Summing::kLocally) {
     transport_.meter().gradient_bytes += bytes * transport_.world();
+  }
 }
 
 }  // namespace freestep

@@ -7,9 +7,10 @@ import math
 import os
 import secrets
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from freestep.config import ConfigError
@@ -112,10 +113,11 @@ def _keep_alive(connection: socket.socket, seconds: float) -> int:
     return connection.detach()
 
 
-def connect_gloo(address: str, timeout: datetime.timedelta) -> dist.ProcessGroupGloo:
+def connect_gloo(address: str, timeout: datetime.timedelta) -> Any:
     """Collective. torch does not list this group, so it outlives `destroy_process_group`."""
-    options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    c10d: Any = torch._C._distributed_c10d
+    options = c10d.ProcessGroupGloo._Options()
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
     options._timeout, options._threads = timeout, 1
-    store = dist.PrefixStore(all_gather(secrets.token_hex(8))[0], dist.distributed_c10d._get_default_store())
-    return dist.ProcessGroupGloo(store, dist.get_rank(), dist.get_world_size(), options)  # type: ignore[call-arg,arg-type]
+    store = c10d.PrefixStore(all_gather(secrets.token_hex(8))[0], dist.distributed_c10d._get_default_store())
+    return c10d.ProcessGroupGloo(store, dist.get_rank(), dist.get_world_size(), options)

@@ -40,8 +40,9 @@ TEST_P(ManyRanks, NeverDeadlockAndMakeEachTransferOnce) {
       script = WriteScript(plot, steps);
       int64_t gradients = 0;
       for (const Step& step : steps) {
-        for (const MicroBatch& batch : step)
+        for (const MicroBatch& batch : step) {
           gradients += batch.trains ? std::ssize(batch.route) : 0;
+        }
       }
       ASSERT_EQ(std::ranges::count(script, Line::Kind::kAdd, &Line::kind), gradients);
     }

@@ -115,10 +115,10 @@ std::vector<Line> WriteScript(const Plot& plot, const std::vector<Step>& steps) 
       std::ranges::for_each(route, use);
       if (!trains) continue;
       weights->BeginPass(Pass::kBackward);
-      std::for_each(route.rbegin(), route.rend(), [&](int layer) {
+      for (const int layer : std::vector(route.rbegin(), route.rend())) {
         use(layer);
         gradients->Add({layer, gradient});
-      });
+      }
       gradients->EndBackward();
     }
     gradients->Settle();

@@ -46,8 +46,9 @@ TEST(SocketTree, GivesEveryRankAllMessagesOfAnySize) {
   OnTree([](auto& tree, std::future<Loss> /*loss*/) {
     for (const int bytes : {0, 1, 30'000, 3}) {
       std::vector<std::string> expected(kWorld);
-      for (int rank = 0; rank < kWorld; ++rank)
+      for (int rank = 0; rank < kWorld; ++rank) {
         expected[rank].assign(size_t{1} * bytes * rank, static_cast<char>(rank));
+      }
       EXPECT_TRUE(Exchange(*tree, expected[tree->rank()]) == expected);
     }
     tree->Dismiss();

@@ -43,7 +43,13 @@ def write_inputs(folder):
     model = str(toy.write_model(folder, [each["prompt"] + each["text"] for each in records]))
     if SWIFT:
         options = {"model": model, "model_type": "qwen2_5_vl", "dataset": [str(data)], "torch_dtype": "float32"}
-        return options | {"add_version": False, "lora_dropout": 0, "dataloader_num_workers": 0, "fp16": False}
+        return options | {
+            "template": "qwen2_5_vl",
+            "add_version": False,
+            "lora_dropout": 0,
+            "dataloader_num_workers": 0,
+            "fp16": False,
+        }
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     columns = {"messages": "messages", "images": "images"}
     about = {"file_name": data.name, "formatting": "sharegpt", "columns": columns, "tags": tags}

@@ -32,7 +32,7 @@ def _run_all(folder):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return ranks.run(3, _run_all, tmp_path_factory.mktemp("job"), **ON_NCCL)
+    return ranks.run(2, _run_all, tmp_path_factory.mktemp("job"), **ON_NCCL)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

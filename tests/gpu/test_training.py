@@ -10,6 +10,7 @@ import pytest
 import ranks
 import test_gathered_parameters as gathered
 from scenarios import OFFLOAD, SCENARIOS
+from test_hazards import ON_CUDA
 from toys import Routed
 from training import assert_like_plain, config, seeded, start
 
@@ -25,13 +26,13 @@ def _run_all(folder):
     return results
 
 
-@pytest.fixture(scope="module", params=[2, 4])
-def world(request):
+@pytest.fixture(scope="module", params=["device", "host"])
+def placement(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["device", "host"])
-def placement(request):
+@pytest.fixture(scope="module", params=[2, 4] if ON_CUDA else [3])
+def world(request):
     return request.param
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -94,8 +95,9 @@ def random_case(seed):
         "sub_group_size": draw.choice([20, 10**9]),
         "reduce_bucket_size": draw.choice([1, 100, 10**9]),
         "round_robin_gradients": draw.random() < 0.5,
-        "parameter_alignment": draw.random() < 0.3,
     }
+    if draw.random() < 0.3 and "parameter_alignment" in DeepSpeedZeroConfig.model_fields:
+        zero["parameter_alignment"] = True
     config = {"gradient_clipping": draw.choice([0, 0.05])}
     return Case(partial(random_model, seed), loss, config, zero, uneven=draw.random() < 0.3)
 

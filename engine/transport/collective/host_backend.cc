@@ -9,7 +9,7 @@ namespace freestep::collective {
 namespace {
 
 std::span<std::byte> All(const Backend::Parcels& parcels) {
-  return {parcels.data, std::reduce(parcels.bytes.begin(), parcels.bytes.end(), size_t{0})};
+  return {parcels.data, parcels.data + std::reduce(parcels.bytes.begin(), parcels.bytes.end())};
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ class Mail {
   virtual std::optional<std::vector<std::string>> Poll() = 0;
 
   // The rest is for mail that can tell when ranks are lost. Call Watch first, and once.
-  virtual void Watch(Watcher /*watcher*/) {}
+  virtual void Watch(const Watcher& /*watcher*/) {}
   // Tells the other ranks. Thread-safe.
   virtual void Raise(const Loss& /*loss*/) {}
   // From now on, the end of this process is no loss.

@@ -14,8 +14,9 @@ float* AsFloats(std::byte* data) { return reinterpret_cast<float*>(data); }
 // Calls visit(window) for consecutive windows of up to `most` bytes.
 template <class Visit>
 void ForEachWindow(int64_t bytes, int64_t most, Visit visit) {
-  for (int64_t done = 0; done < bytes; done += most)
+  for (int64_t done = 0; done < bytes; done += most) {
     visit(Range{done, std::min(most, bytes - done)});
+  }
 }
 
 // True if `table` is all of one packed range of each owner, in order of rank.

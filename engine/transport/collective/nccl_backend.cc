@@ -28,7 +28,7 @@ class NcclBackend : public Backend {
       : framework_(std::move(framework)),
         rank_(rank),
         world_(world),
-        halvings_(std::bit_width(static_cast<unsigned>(world - 1))) {}
+        halvings_(std::countr_zero(std::bit_ceil(static_cast<unsigned>(world)))) {}
 
   // Unlike ncclCommDestroy, it waits for no other rank.
   ~NcclBackend() override { NcclBackend::Abort(); }

@@ -114,8 +114,8 @@ std::optional<std::vector<std::string>> SocketTree::Poll() {
   return messages;
 }
 
-void SocketTree::Watch(Watcher watcher) {
-  watcher_ = std::move(watcher);
+void SocketTree::Watch(const Watcher& watcher) {
+  watcher_ = watcher;
   thread_ = std::make_unique<std::thread>([this] { Relay(); });
 }
 

@@ -38,7 +38,7 @@ class SocketTree : public Mail {
   int world() const override { return world_; }
   void Post(std::string own) override;
   std::optional<std::vector<std::string>> Poll() override;
-  void Watch(Watcher watcher) override;
+  void Watch(const Watcher& watcher) override;
   void Raise(const Loss& loss) override;
   void Dismiss() override;
 

@@ -62,7 +62,7 @@ class Stage2(stage_1_and_2.DeepSpeedZeroOptimizer):
 
 
 class Stage3(stage3.DeepSpeedZeroOptimizer_Stage3):
-    def shard_buffers(self) -> dict[torch.dtype, torch.Tensor]:
+    def shard_buffers(self) -> dict[torch.dtype, Any]:
         """Of the trained shards."""
         return getattr(self, "lp_param_buffers", None) or {self.lp_param_buffer.dtype: self.lp_param_buffer}
 
