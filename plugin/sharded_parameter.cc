@@ -1,6 +1,8 @@
 #include "plugin/sharded_parameter.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <utility>
@@ -19,18 +21,28 @@ void SetClass(py::handle object, py::handle type) {
 }  // namespace
 
 // Autograd checks a gradient against the shape that the parameter had when its AccumulateGrad node
-// was made. So the node is made once, at full shape, and held; a hook takes the gradient before the
-// node would store it in a parameter that may be empty by then.
+// was made. So the node is made once, at full shape, and held. It hands the gradient over rather
+// than store it in a parameter that may be empty by then. A pre-hook would not do: torch 2.6
+// removes those when a tensor that saved-tensor hooks have unpacked is freed.
 class ShardedParameter::GradientHook {
  public:
   GradientHook(const at::Tensor& tensor, GradientHandler handler) {
     // A frozen parameter may be thawed later.
     const bool required = tensor.requires_grad();
     tensor.set_requires_grad(true);
-    node_ = autograd::impl::grad_accumulator(tensor);
+    const Owner stock = autograd::impl::grad_accumulator(tensor);
     tensor.set_requires_grad(required);
-    node_->add_pre_hook(std::make_unique<Take>(std::move(handler)));
-    hook_ = node_->pre_hooks().back().get();
+    earlier_ = stock;
+    // Python sees it as an ordinary AccumulateGrad.
+    [[maybe_unused]] static const bool registered = [&] {
+      const auto sample = py::reinterpret_steal<py::object>(autograd::functionToPyObject(stock));
+      autograd::registerCppFunction(typeid(Take), Py_TYPE(sample.ptr()));
+      return true;
+    }();
+    auto take = std::make_unique<Take>(tensor);
+    take->handler = std::move(handler);
+    node_ = Owner(std::unique_ptr<autograd::Node>(std::move(take)));
+    Attach(tensor);
   }
 
   GradientHook(const GradientHook&) = delete;
@@ -40,24 +52,30 @@ class ShardedParameter::GradientHook {
     autograd::impl::get_autograd_meta(tensor)->grad_accumulator_ = node_;
   }
 
-  ~GradientHook() {
-    std::erase_if(node_->pre_hooks(), [this](const auto& hook) { return hook.get() == hook_; });
-  }
+  // To the parameter: this node's, and that of a graph from before.
+  size_t references() const { return earlier_.expired() ? 1 : 2; }
+
+  ~GradientHook() { static_cast<Take&>(*node_).handler = nullptr; }
 
  private:
-  struct Take : autograd::FunctionPreHook {
-    explicit Take(GradientHandler handler) : handler(std::move(handler)) {}
+  using Owner = decltype(autograd::impl::grad_accumulator(at::Tensor()));
 
-    autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+  struct Take : autograd::AccumulateGrad {
+    using AccumulateGrad::AccumulateGrad;
+
+    std::string name() const override { return "torch::autograd::AccumulateGrad"; }
+
+    autograd::variable_list apply(autograd::variable_list&& gradients) override {
+      if (!handler) return AccumulateGrad::apply(std::move(gradients));
       if (gradients[0].defined()) handler(gradients[0]);
-      return {at::Tensor()};
+      return {};
     }
 
     GradientHandler handler;
   };
 
-  decltype(autograd::impl::grad_accumulator(at::Tensor())) node_;
-  const autograd::FunctionPreHook* hook_;
+  Owner node_;
+  decltype(autograd::AutogradMeta::grad_accumulator_) earlier_{Owner()};
 };
 
 ShardedParameter::ShardedParameter(py::object object, py::object empty_class,
@@ -118,8 +136,8 @@ void ShardedParameter::Unbind() {
 }
 
 bool ShardedParameter::Referenced() const {
-  // The Python object, `tensor_`, and the AccumulateGrad node.
-  return tensor_.use_count() > (gradient_hook_ ? 3U : 2U);
+  // The Python object and `tensor_`.
+  return tensor_.use_count() > 2 + (gradient_hook_ ? gradient_hook_->references() : 0);
 }
 
 }  // namespace freestep

@@ -38,6 +38,7 @@ def fit(folder, output, **options):
     trainer = transformers.Trainer(model, arguments, operator.itemgetter(0), SAMPLES)
     trainer.train()
     trainer.save_model()
+    return freestep.is_active()
 
 
 def use_deepspeed(path):
@@ -48,8 +49,7 @@ def use_deepspeed(path):
 
 
 def _fit_sharded(folder, path):
-    fit(folder, "sharded", **use_deepspeed(path), gradient_accumulation_steps=2)
-    assert freestep.is_active()
+    assert fit(folder, "sharded", **use_deepspeed(path), gradient_accumulation_steps=2)
 
 
 def compare_with_plain(path, tmp_path, **environment):
@@ -68,8 +68,7 @@ def test_the_trainer_saves_what_it_would_without_deepspeed(path, tmp_path):
 def _observed(folder):
     options = use_deepspeed(CONFIGS / "trainer_observe.json")
     SAMPLES[:] = SAMPLES[1:4] * 2
-    fit(folder, "observed", **options)
-    assert not freestep.is_active()
+    assert not fit(folder, "observed", **options)
     return [path.name for path in Path(os.environ["FREESTEP_RECORDS"]).glob("*/*.flight")]
 
 

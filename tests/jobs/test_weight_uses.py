@@ -209,6 +209,18 @@ def test_a_parameter_at_rest_looks_empty_even_if_it_is_resident():
     ranks.run(2, _at_rest)
 
 
+def _with_a_graph_from_before():
+    model = seeded(Routed)
+    earlier = model(inputs(0))
+    node = start(model, config())(inputs(0), [2]).grad_fn.next_functions[1][0].next_functions[1][0]
+    assert node.variable is model.layers[2].gain
+    return earlier.shape, {layer.linear.bias.numel() for layer in model.layers}
+
+
+def test_graphs_name_their_parameters_and_one_from_before_keeps_only_what_it_saved():
+    assert ranks.run(1, _with_a_graph_from_before) == [((3, WIDTH), {0})]
+
+
 def _written_through_a_view():
     engine = start(seeded(Routed), config(zero={"stage3_max_live_parameters": 10**9}))
     with torch.no_grad():

@@ -9,6 +9,28 @@ from freestep.adapters import seams
 
 
 def install() -> None:
+    _switch_engines()
+    _switch_zero_init()
+
+
+def _switch_zero_init() -> None:
+    from deepspeed.runtime.zero.partition_parameters import Init
+
+    stock_init = Init.__init__
+
+    @functools.wraps(stock_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        ds_config = kwargs.get("config_dict_or_path")
+        if isinstance(ds_config, dict) and config.read_options(ds_config).enabled:
+            from freestep.adapters import versions
+
+            versions.finish_gathers_in_order()
+        stock_init(self, *args, **kwargs)
+
+    Init.__init__ = init
+
+
+def _switch_engines() -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     stock_init = DeepSpeedEngine.__init__

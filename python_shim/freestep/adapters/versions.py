@@ -2,15 +2,19 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import inspect
 import itertools
 import operator
+import types
 from typing import Any
+from unittest import mock
 
 import torch
+from deepspeed import comm
 from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.zero import stage3, stage_1_and_2
+from deepspeed.runtime.zero import partition_parameters, stage3, stage_1_and_2
 from torch import nn
 
 # From 0.18.3. Before, only `engine.backward` scales a loss and ends a backward pass.
@@ -33,6 +37,29 @@ def plain_parameters(module: nn.Module) -> Any:
     """What to put in place of the module's ZeROOrderedDict. 0.16.4 sets an attribute on it in each forward."""
     original = module.__dict__.pop("_original_parameters", None)
     return collections.OrderedDict(module._parameters.items()) if original is None else original
+
+
+def linear_before_zero_init() -> Any:
+    """The first releases keep it where it cannot be reached."""
+    return getattr(partition_parameters.Init, "linear_bk", torch._C._nn.linear)
+
+
+@functools.cache
+def finish_gathers_in_order() -> None:
+    """Before `initialize`, older releases wait only for the last of several gathers. Gloo's end in any order, so one
+    could overwrite what `from_pretrained` has loaded."""
+    stock_gather, stock_start = partition_parameters.Init._allgather_params_coalesced, comm.all_gather_into_tensor
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        if (work := stock_start(*args, **kwargs)) is not None:
+            work.wait()
+        return types.SimpleNamespace(wait=lambda: None)
+
+    def gather(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(comm, "all_gather_into_tensor", start):
+            return stock_gather(*args, **kwargs)
+
+    partition_parameters.Init._allgather_params_coalesced = gather
 
 
 def gradient_list(flat: torch.Tensor) -> Any:

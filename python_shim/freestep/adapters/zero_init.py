@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from deepspeed.runtime.zero.partition_parameters import Init, InsertPostInitMethodToModuleSubClasses, ZeroParamStatus
+from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 
+from freestep.adapters import versions
 from freestep.native import native
 
 
@@ -80,4 +81,4 @@ def restore_linear() -> None:
     Saved-tensor hooks do that for freestep's engines. A stock ZeRO-3 engine in the process still needs it.
     """
     if torch.nn.functional.linear is zero3_linear_wrap and not parameter_offload.FWD_MODULE_STACK:
-        torch.nn.functional.linear = InsertPostInitMethodToModuleSubClasses.linear_bk
+        torch.nn.functional.linear = versions.linear_before_zero_init()
