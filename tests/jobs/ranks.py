@@ -25,19 +25,9 @@ device = torch.device("cpu")
 
 # Ranks are forked from a process that has done the slow imports. Most of those start CUDA, which no fork survives.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    ["torch"]
-    if deepspeed.get_accelerator().device_name() == "cuda"
-    else [
-        "deepspeed.runtime.zero.muon.muon_optimizer",
-        "freestep.adapters.engine",
-        "peft",
-        "pytest",
-        "torch.utils.cpp_extension",
-        "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
-        "transformers.trainer",
-    ]
-)
+_PROCESSES.set_forkserver_preload(["torch" if deepspeed.get_accelerator().device_name() == "cuda" else "warm_up"])
+# That process does not get this one's sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
 
 
 @dataclass
