@@ -90,6 +90,6 @@ def test_weights_pass_through_the_host_where_the_gpu_has_no_room_for_two_copies(
 
 
 @pytest.mark.skipif(not ON_CUDA, reason="accelerate does not know the stand-in")
-@pytest.mark.parametrize("path", test_trainer.SHARDING, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", test_trainer.SHARDING)
 def test_the_trainer(path, tmp_path):
     test_trainer.compare_with_plain(path, tmp_path)

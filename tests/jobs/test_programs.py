@@ -39,6 +39,7 @@ def test_the_example_learns_and_its_result_can_be_tuned_on_other_data(tmp_path):
     assert (tmp_path / "second" / "model.safetensors").exists()
 
 
+@pytest.mark.long
 def test_the_example_breaks_without_the_switch():
     ended = run("examples/finetune_vl.py", "--stock")
     assert ended.returncode != 0
@@ -68,6 +69,7 @@ def test_a_bad_record_is_named_by_its_line(line, message, tmp_path):
         records.read(tmp_path / "data.jsonl")
 
 
+@pytest.mark.long
 def test_the_benchmark_reports_every_engine():
     ended = run("-m", "bench.train", "--workloads=vl-mixed", "--width=64", "--depth=2", "--steps=1")
     assert ended.returncode == 0, ended.stderr

@@ -14,7 +14,11 @@ from bench import models
 from training import assert_same_update, seeded, weights
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-SHARDING = sorted(CONFIGS.glob("trainer_zero*.json"))
+# Offloading compiles DeepSpeed's CPU Adam.
+SHARDING = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.long] * ("offload" in path.name))
+    for path in sorted(CONFIGS.glob("trainer_zero*.json"))
+]
 # In each step, rank 0 has a picture and rank 1 has none.
 SAMPLES = [models.sample(index, 8, 4 * (index % 4 == 0)) for index in range(12)]
 
@@ -60,7 +64,7 @@ def compare_with_plain(path, tmp_path, **environment):
     assert_same_update(*(weights(load(tmp_path / name)) for name in ("initial", "plain", "sharded")), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("path", SHARDING, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SHARDING)
 def test_the_trainer_saves_what_it_would_without_deepspeed(path, tmp_path):
     compare_with_plain(path, tmp_path)
 

@@ -32,7 +32,9 @@ class _StatusOfSavedWeight:
     """
 
     def __get__(self, tensor: torch.Tensor | None, _: type) -> Any:
-        if tensor is None or isinstance(tensor, torch.nn.Parameter) or not native.views_weights(tensor):
+        if tensor is None:
+            return self
+        if isinstance(tensor, torch.nn.Parameter) or not native.views_weights(tensor):
             raise AttributeError("ds_status")
         return ZeroParamStatus.AVAILABLE
 
