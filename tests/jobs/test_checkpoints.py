@@ -49,8 +49,8 @@ def test_a_job_resumes_where_it_stopped(stage, saved_by_freestep, loaded_by_free
     assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, loaded_by_freestep, tmp_path))
 
 
-def _rolled_back(folder, zero=()):
-    engine = start(seeded(ROUTED.build), config(3, zero))
+def _rolled_back(folder, zero=(), stage=3):
+    engine = start(seeded(ROUTED.build), config(stage, zero, zero_force_ds_cpu_optimizer=False))
     losses = take_steps(ROUTED, engine, range(ROUTED.steps))
     engine.save_checkpoint(folder)
     take_steps(ROUTED, engine, range(1))
@@ -60,6 +60,11 @@ def _rolled_back(folder, zero=()):
 
 def test_ranks_may_load_one_after_another(tmp_path):
     assert_like_plain(ROUTED, ranks.run(2, _rolled_back, tmp_path, IN_TURN))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_checkpoint_loads_into_an_offloaded_optimizer(stage, tmp_path):
+    assert_like_plain(ROUTED, ranks.run(2, _rolled_back, tmp_path, {"offload_optimizer": {"device": "cpu"}}, stage))
 
 
 def _export(folder):

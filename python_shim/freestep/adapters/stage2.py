@@ -76,6 +76,9 @@ class Stage2Optimizer(Optimizer, versions.Stage2):
         for group, master in enumerate(self.single_partition_of_fp32_groups):
             master.grad = self.averaged_gradients[group] = None
 
+    def _get_offload_gradient_dict(self) -> None:
+        """It would hold views of gradients that exist only during a step."""
+
     def has_overflow(self, *args: Any, **kwargs: Any) -> Any:
         if self.cpu_offload:
             self.local_overflow = not self.gradients.settle().sum().isfinite()

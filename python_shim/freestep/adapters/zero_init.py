@@ -25,18 +25,20 @@ class _Finished:
         pass
 
 
-class _StatusOfSavedWeight:
+def _get_status(tensor: torch.Tensor) -> Any:
     """Under stock, `ctx.saved_tensors` has the parameter itself, and fused losses ask it whether it needs a gather.
 
-    Here it has a plain tensor that is whole. A parameter's own `ds_status` hides this one.
+    Here it has a plain tensor that is whole.
     """
+    if "ds_status" in tensor.__dict__:
+        return tensor.__dict__["ds_status"]
+    if isinstance(tensor, torch.nn.Parameter) or not native.views_weights(tensor):
+        raise AttributeError("ds_status")
+    return ZeroParamStatus.AVAILABLE
 
-    def __get__(self, tensor: torch.Tensor | None, _: type) -> Any:
-        if tensor is None:
-            return self
-        if isinstance(tensor, torch.nn.Parameter) or not native.views_weights(tensor):
-            raise AttributeError("ds_status")
-        return ZeroParamStatus.AVAILABLE
+
+def _set_status(tensor: torch.Tensor, status: Any) -> None:
+    tensor.__dict__["ds_status"] = status
 
 
 def _split(params: Iterable[Any]) -> tuple[dict[native.ShardedModel, list[int]], list[Any]]:
@@ -74,7 +76,7 @@ def install() -> None:
         stock_partition(self, others, force, has_been_updated, free_data)
 
     Init._all_gather, Init._partition = all_gather, partition
-    torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]
+    torch.Tensor.ds_status = property(_get_status, _set_status)  # type: ignore[attr-defined]
 
 
 def restore_linear() -> None:
