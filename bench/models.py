@@ -34,13 +34,44 @@ def llama(width: int, depth: int, **options: Any) -> nn.Module:
     return model
 
 
-def qwen_vl(width: int, depth: int) -> nn.Module:
-    """Qwen2.5-VL with a vision tower half as wide and half as deep as its decoder."""
+class Experts(nn.Module):
+    """Sends each token to one of many small networks."""
+
+    run_all = False  # even those without a token, as engines need whose ranks must keep in step
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, count, bias=False)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width // 4, bias=False), nn.SiLU(), nn.Linear(width // 4, width, bias=False))
+            for _ in range(count)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, choice = self.router(x).softmax(-1).max(-1)
+        result = torch.zeros_like(x)
+        for index in range(len(self.experts)) if self.run_all else choice.unique().tolist():
+            chosen = choice == index
+            result[chosen] = self.experts[index](x[chosen])
+        return result * weight[..., None]
+
+
+def with_experts(width: int, depth: int) -> nn.Module:
+    model: Any = llama(width, depth)
+    for layer in model.model.layers:
+        layer.mlp = Experts(width, 16)
+    result: nn.Module = model
+    return result
+
+
+def qwen_vl(width: int, depth: int, vision_depth: int | None = None) -> nn.Module:
+    """Qwen2.5-VL with a vision tower half as wide as its decoder, and by default half as deep."""
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [HEAD // 4, HEAD // 8, HEAD // 8]}
-    tower = {"depth": depth // 2, "hidden_size": width // 2, "intermediate_size": width, "out_hidden_size": width}
+    tower = {"hidden_size": width // 2, "intermediate_size": width, "out_hidden_size": width}
     config = transformers.Qwen2_5_VLConfig(
         text_config=_decoder(width, depth) | {"rope_parameters": rope},
-        vision_config=tower | {"num_heads": width // 2 // HEAD, "fullatt_block_indexes": [0]},
+        vision_config=tower
+        | {"depth": vision_depth or depth // 2, "num_heads": width // 2 // HEAD, "fullatt_block_indexes": [0]},
         image_token_id=IMAGE_TOKEN,
         vision_start_token_id=VISION_START,
     )

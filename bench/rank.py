@@ -1,92 +1,103 @@
 """One rank of one measurement. bench.train starts it."""
 
+import contextlib
 import json
-import statistics
-import sys
-import threading
-import time
-from collections.abc import Callable
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
-from deepspeed import get_accelerator
+from transformers.integrations import HfDeepSpeedConfig
 
-from bench.engines import PEERS, make_trainer
+from bench import engines, meters, models
 from bench.workloads import WORKLOADS
-from freestep import gloo_exit, local_job
+from freestep import local_job
 
 WARM_UP_STEPS = 2
 
 
-def bytes_in_use(device: torch.device) -> int:
-    """This rank's share. A page, or a GPU, that n ranks use counts 1/n."""
-    if device.type != "cuda":
-        return int(psutil.Process().memory_full_info().pss)
-    # The driver's count, since freestep keeps its shards outside torch's allocator.
-    free, total = torch.cuda.mem_get_info(device)
-    return (total - free) // len(range(device.index, dist.get_world_size(), torch.cuda.device_count()))
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    engine: str
+    ranks: int
+    width: int
+    depth: int
+    scale: int
+    steps: int
+    dtype: str | None
+    set_up: bool  # it times loading, `initialize` and checkpoints in place of steps
 
 
-def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    finished, peak = threading.Event(), 0
-
-    def watch() -> None:
-        nonlocal peak
-        while peak == 0 or not finished.wait(0.01):
-            peak = max(peak, bytes_in_use(device))
-
-    get_accelerator().empty_cache()
-    dist.barrier()
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    work()
-    finished.set()
-    watcher.join()
-    return peak
+def _steps(job: Job, count: int, device: torch.device) -> engines.Steps:
+    work = WORKLOADS[job.workload]
+    firsts = ((step * job.ranks + dist.get_rank()) * work.micro_batches for step in range(count))
+    return [
+        [
+            work.sample(first + index, job.engine in engines.PEERS, job.scale, device)
+            for index in range(work.micro_batches)
+        ]
+        for first in firsts
+    ]
 
 
-def clock() -> float:
-    """The time at which all ranks and their devices have finished."""
-    get_accelerator().synchronize()
-    dist.barrier()
-    return time.perf_counter()
+def _time_steps(job: Job, model: Any, device: torch.device) -> dict[str, float]:
+    """Memory is watched in a further step."""
+    times: list[float] = []
+    figures: dict[str, float] = {}
+    last = WARM_UP_STEPS + job.steps
+    with contextlib.ExitStack() as watching:
+
+        def tick() -> None:
+            times.append(meters.clock())
+            watching.close()
+            if len(times) == last + 1:
+                figures["ms/step"] = 1000 * (times[last] - times[WARM_UP_STEPS]) / job.steps
+                watching.enter_context(meters.watching_memory(device, lambda peak: figures.update({"peak MiB": peak})))
+
+        engines.start(job.engine, model, WORKLOADS[job.workload], job.width).run(_steps(job, last + 1, device), tick)
+    return figures
 
 
-def measure(
-    device: torch.device, workload: str, engine: str, width: int, depth: int, scale: int, steps: int
-) -> dict[str, Any]:
-    work = WORKLOADS[workload]
+def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> dict[str, float]:
+    """`from_pretrained` loads a Llama, whatever the workload."""
+    work, figures = WORKLOADS[job.workload], {}
+
+    def timed(name: str, call: Any, *args: Any) -> Any:
+        start = meters.clock()
+        result = call(*args)
+        figures[f"{name} ms"] = 1000 * (meters.clock() - start)
+        return result
+
+    config = engines.ds_config(job.engine, work, job.width, model.num_parameters(), model.dtype)
+    pretrained: Any = models.llama(job.width, job.depth)
+    pretrained.to(model.dtype).save_pretrained(folder / "model")
+    engine = timed("initialize", engines.start, job.engine, model, work, job.width)
+    engine.run(_steps(job, 1, device), lambda: None)
+    timed("save", engine.save, folder)
+    timed("load", engine.load, folder)
+    # While this lives, transformers shards under ZeRO-3 as it loads.
+    _sharding = HfDeepSpeedConfig(config) if isinstance(engine, engines.DeepSpeed) else None
+    timed("from_pretrained", type(pretrained).from_pretrained, folder / "model")
+    return figures
+
+
+def main(rank: int, job: Job, folder: Path) -> None:
+    """Rank 0 leaves the figures in `folder`, and each rank its output."""
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks), MASTER_ADDR="127.0.0.1")
+    device = local_job.join(store=dist.FileStore(str(folder / "store"), job.ranks))
+    work = WORKLOADS[job.workload]
     torch.manual_seed(0)
     with device:
-        model: Any = work.build(width, depth).train(work.new_tokens == 0)
-    model.to(torch.float32 if device.type == "cpu" else torch.bfloat16)
-    trainer = make_trainer(engine, model, work, width)
-
-    def step(number: int) -> float:
-        first = (number * dist.get_world_size() + dist.get_rank()) * work.micro_batches
-        samples = [work.sample(first + index, engine in PEERS, scale, device) for index in range(work.micro_batches)]
-        start = clock()
-        if tokens := work.new_tokens:
-            model.generate(samples[0]["input_ids"], min_new_tokens=tokens, max_new_tokens=tokens, use_cache=True)
-        else:
-            for sample in samples:
-                trainer.after_micro_batch(trainer.forward(**sample).loss)
-            trainer.after_step()
-        return clock() - start
-
-    seconds = [step(number) for number in range(WARM_UP_STEPS + steps)][WARM_UP_STEPS:]
-    # In a step of its own, since watching takes time.
-    memory = torch.tensor(peak_bytes(lambda: step(0), device), device=device)
-    dist.all_reduce(memory)
-    return {"seconds": statistics.mean(seconds), "bytes": memory.item(), "on": f"{device.type}, {dist.get_backend()}"}
-
-
-if __name__ == "__main__":
-    gloo_exit.install()
-    result = measure(local_job.join(), **json.loads(sys.argv[1]))
-    if dist.get_rank() == 0:
-        Path(sys.argv[2]).write_text(json.dumps(result))
-    dist.destroy_process_group()
+        model: Any = work.build(job.width, job.depth).train(work.new_tokens == 0)
+    dtype = job.dtype or ("float32" if device.type == "cpu" else "bfloat16")
+    model.to(getattr(torch, dtype))
+    figures = _time_set_up(job, model, device, folder) if job.set_up else _time_steps(job, model, device)
+    if rank == 0:
+        (folder / "result").write_text(json.dumps([figures, f"{device.type}, {dist.get_backend()}, {dtype}"]))
+    dist.barrier()

@@ -7,12 +7,11 @@ but next to no arithmetic, so that the cost, which does not depend on that, stan
 import statistics
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from bench.engines import make_trainer
+from bench import engines
 from bench.workloads import WORKLOADS
 from freestep import local_job, watch
 from freestep.adapters import watched
@@ -33,15 +32,16 @@ def main() -> None:
     work = WORKLOADS["vl-lora"]
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
-    trainer = make_trainer("freestep", model, work, WIDTH)
-    engine: Any = trainer.forward
+    config = engines.ds_config("freestep", work, WIDTH, LAYERS * WIDTH**2, torch.float32)
+    engine = engines.DeepSpeed(model, work, config).engine
     sample = torch.ones(WIDTH, device=device)
 
     def train(steps: int) -> float:
         dist.barrier()
         start = time.perf_counter()
         for _ in range(steps * work.micro_batches):
-            trainer.after_micro_batch(engine(sample).sum())
+            engine.backward(engine(sample).sum())
+            engine.step()
         return (time.perf_counter() - start) / steps
 
     def step(with_watchdog: bool) -> float:

@@ -119,7 +119,10 @@ bool ShardedModel::Computing() {
 void ShardedModel::Enter(int site) {
   ReleaseLeftovers();
   BindPersistent();
-  if (calls_.empty()) std::ranges::for_each(params_, &ShardedParameter::KeepGradientHook);
+  if (calls_.empty()) {
+    CheckShards();
+    std::ranges::for_each(params_, &ShardedParameter::KeepGradientHook);
+  }
   NotePass(calls_.empty());
   calls_.push_back({site, std::this_thread::get_id(), {}, PushSavedTensorHooks()});
   ++open_calls;

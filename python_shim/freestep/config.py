@@ -11,8 +11,8 @@ KEY = "freestep"
 
 
 class ConfigError(ValueError):
-    def __init__(self, message: str) -> None:
-        super().__init__(f"freestep: {message}")
+    def __str__(self) -> str:
+        return f"freestep: {super().__str__()}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -92,11 +92,11 @@ def test_ranks_with_different_models_are_told(stage):
 def _shard_replaced():
     engine = start(seeded(ROUTED.build), config())
     shard = engine.module.layers[1].gain.ds_tensor
-    shard.data = shard.clone()
-    take_steps(ROUTED, engine, range(1))
+    shard.data = 2 * shard
+    ROUTED.loss(engine, engine.module, 0)
 
 
-def test_a_shard_that_left_shared_memory_is_an_error():
+def test_a_shard_that_left_shared_memory_is_an_error_before_stale_weights_are_used():
     [outcome] = ranks.outcomes(1, _shard_replaced)
     assert "the shard (ds_tensor) of layers.1.gain was moved" in outcome.error
 

@@ -70,8 +70,10 @@ def test_a_bad_record_is_named_by_its_line(line, message, tmp_path):
 
 
 @pytest.mark.long
-def test_the_benchmark_reports_every_engine():
-    ended = run("-m", "bench.train", "--workloads=vl-mixed", "--width=64", "--depth=2", "--steps=1")
+@pytest.mark.parametrize("option", ["--steps=1", "--set-up"])
+def test_the_benchmark_reports_every_engine(option):
+    ended = run("-m", "bench.train", "--workloads=vl-mixed", "--width=64", "--depth=2", option)
     assert ended.returncode == 0, ended.stderr
-    rows = re.findall(r"vl-mixed +(\S+) +[1-9]\d* +[\d.]+x +[1-9]\d*  cpu, gloo$", ended.stdout, re.MULTILINE)
+    assert "on cpu, gloo, float32" in ended.stdout
+    rows = re.findall(r"^  (\S+) +[1-9]\d* +[1-9]\d* ", ended.stdout, re.MULTILINE)
     assert rows == ["stock", "stock-leaf", "fsdp2", "freestep", "floor"]
