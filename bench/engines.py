@@ -142,6 +142,11 @@ class ThroughTrainer(Floor):
         _check_switch(self._config)
 
 
+def can_run(engine: str, work: Workload) -> bool:
+    """Leaf modules mean nothing under ZeRO-2, and the Trainer is set up for DeepSpeed alone."""
+    return not (engine == "stock-leaf" and work.stage == 2) and not (engine == "fsdp2" and work.through_trainer)
+
+
 def start(engine: str, model: Any, work: Workload, width: int) -> Floor:
     for module in model.modules():
         if isinstance(module, Experts):

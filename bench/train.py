@@ -10,7 +10,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,15 +17,22 @@ from pathlib import Path
 import torch.multiprocessing
 from deepspeed import get_accelerator
 
-from bench import rank
-from bench.engines import ENGINES, PEERS
+from bench import rank, report
+from bench.engines import ENGINES, can_run
 from bench.workloads import WORKLOADS
 from freestep.cli import positive
 
-Result = tuple[dict[str, float], str]  # the figures, and what they were measured on
+# What each rank would otherwise take seconds to import.
+_SLOW_IMPORTS = [
+    "bench.rank",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+    "transformers.trainer",
+]
 
 
-def run(job: rank.Job) -> Result:
+def run(job: rank.Job) -> report.Result:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
@@ -36,25 +42,6 @@ def run(job: rank.Job) -> Result:
             sys.exit(f"{logs}{error}\n{job.workload} failed on {job.engine}")
         figures, on = json.loads((folder / "result").read_text())
     return figures, on
-
-
-def report(workload: str, runs: dict[str, list[Result]]) -> None:
-    medians = {
-        engine: {name: statistics.median(figures[name] for figures, _ in rounds) for name in rounds[0][0]}
-        for engine, rounds in runs.items()
-    }
-    first, on = next(iter(runs.values()))[0]
-    step = {engine: figures["ms/step"] for engine, figures in medians.items() if "ms/step" in figures}
-    if best_peer := min((step[peer] for peer in PEERS if peer in step), default=None):
-        for engine in step:
-            medians[engine]["over best peer"] = best_peer / step[engine]
-    if {"stock", "floor"} <= step.keys():
-        for engine in step:
-            medians[engine]["overhead/stock's"] = (step[engine] - step["floor"]) / (step["stock"] - step["floor"])
-    print(f"\n{workload:16}{''.join(f'{name:>20}' for name in next(iter(medians.values())))}  on {on}")
-    for engine, figures in medians.items():
-        cells = (f"{value:20.{0 if name in first else 2}f}" for name, value in figures.items())
-        print(f"  {engine:14}{''.join(cells)}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -69,7 +56,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, default=4, help="timed steps in each round (default: 4)")
     parser.add_argument("--rounds", type=positive, default=1, help="turns of all engines; the median is printed")
     parser.add_argument("--set-up", action="store_true", help="time initialize, checkpoints and from_pretrained")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the step times; needs matplotlib")
     args = parser.parse_args()
+    if args.plot and args.set_up:
+        parser.error("--plot draws step times, which --set-up does not measure")
     if args.width % 64 or args.depth < 2:
         parser.error("--width must be a multiple of 64, and --depth at least 2")
     return args
@@ -78,21 +68,23 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     os.environ["OMP_NUM_THREADS"] = "1"
-    # Ranks are forked from a process that has done the slow imports. Most start CUDA, which no fork survives.
-    multiprocessing.set_forkserver_preload(["bench.rank" if get_accelerator().device_name() == "cpu" else "torch"])
+    # Ranks are forked from a process that has done the imports. Some start CUDA, which no fork survives.
+    multiprocessing.set_forkserver_preload(_SLOW_IMPORTS if get_accelerator().device_name() == "cpu" else ["torch"])
+    tables = []
     for name in args.workloads:
         work = WORKLOADS[name]
-        if args.set_up and work.through_trainer:
+        engines = [engine for engine in args.engines if can_run(engine, work)]
+        if not engines or (args.set_up and work.through_trainer):
             continue
         width, depth = work.size or (args.width, args.depth)
-        # Leaf modules mean nothing under ZeRO-2.
-        engines = [engine for engine in args.engines if engine != "stock-leaf" or work.stage == 3]
-        runs: dict[str, list[Result]] = {engine: [] for engine in engines}
+        runs: dict[str, list[report.Result]] = {engine: [] for engine in engines}
         for engine in engines * args.rounds:
             job = rank.Job(name, engine, args.ranks, width, depth, args.scale, args.steps, args.dtype, args.set_up)
             runs[engine].append(run(job))
-        if runs:
-            report(name, runs)
+        tables.append(report.Table.of(name, runs))
+        print(tables[-1], flush=True)
+    if args.plot and tables:
+        report.plot(tables, args.ranks, args.plot)
 
 
 if __name__ == "__main__":

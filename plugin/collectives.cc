@@ -203,12 +203,13 @@ Recorder::Ticket Record(const Call& call, watchdog::Watchdog& dog) {
 }
 
 void Meet(const Call& call, Transport& transport) {
-  std::string text = call.what;
+  ForeignCall foreign;
+  std::string& text = foreign.purpose.text = call.what;
   if (call.bytes >= 0) absl::StrAppend(&text, " of ", call.bytes, " bytes");
   if (call.root >= 0) absl::StrAppend(&text, " with root ", call.root);
-  transport.Gate({{text},
-                  absl::StrCat(call.group.name, " of ", absl::StrJoin(call.group.members, ",")),
-                  static_cast<int>(call.group.members.size())});
+  foreign.group = absl::StrCat(call.group.name, " of ", absl::StrJoin(call.group.members, ","));
+  foreign.members = static_cast<int>(call.group.members.size());
+  transport.Gate(foreign);
 }
 
 }  // namespace

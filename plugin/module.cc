@@ -157,7 +157,6 @@ void DefineWeights(py::module_& module) {
       .def_readonly("fetched", &CoordinatorStats::fetched)
       .def_readonly("prefetch_hits", &CoordinatorStats::prefetch_hits)
       .def_readonly("misses", &CoordinatorStats::misses)
-      .def_readonly("over_budget", &CoordinatorStats::over_budget)
       .def_readonly("peak_resident", &CoordinatorStats::peak_resident);
   Shared<ShardedModel>(module, "ShardedModel")
       .def(py::init(&ShardedModel::Adopt))

@@ -45,6 +45,7 @@ std::vector<BucketId> Bucketer::Count(ParamId param) {
   Bucket& bucket = buckets_[own];
   const int64_t numel = layout_.model.params[param].numel;
   held_in_[param] = bucket.call;
+  open_.insert(own);
   bucket.held_numel += numel;
   held_numel_ += numel;
   std::vector<BucketId> going;
@@ -62,19 +63,12 @@ std::vector<BucketId> Bucketer::Count(ParamId param) {
   return going;
 }
 
-std::vector<BucketId> Bucketer::Open() const {
-  std::vector<BucketId> open;
-  for (BucketId bucket = size() - 1; bucket >= 0; --bucket) {
-    if (buckets_[bucket].held > 0) open.push_back(bucket);
-  }
-  return open;
-}
-
 void Bucketer::Empty(BucketId bucket) {
   Bucket& emptied = buckets_[bucket];
   held_numel_ -= emptied.held_numel;
   emptied.held = emptied.held_numel = 0;
   ++emptied.call;
+  open_.erase(bucket);
 }
 
 }  // namespace freestep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "engine/layout/stripes.h"
@@ -30,7 +31,7 @@ class Bucketer {
   // Counts a gradient into its bucket. Returns the buckets that should go now.
   std::vector<BucketId> Count(ParamId param);
   // The buckets that hold a gradient, last first.
-  std::vector<BucketId> Open() const;
+  std::vector<BucketId> Open() const { return {open_.rbegin(), open_.rend()}; }
   // The bucket has gone.
   void Empty(BucketId bucket);
 
@@ -46,6 +47,7 @@ class Bucketer {
   int64_t limit_;
   int64_t held_numel_ = 0;
   std::vector<Bucket> buckets_;
+  std::set<BucketId> open_;
   std::vector<BucketId> bucket_of_;  // by parameter
   std::vector<int64_t> held_in_;     // by parameter: a call of its bucket
 };

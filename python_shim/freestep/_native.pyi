@@ -88,7 +88,6 @@ class CoordinatorStats:
     fetched: int
     prefetch_hits: int
     misses: int
-    over_budget: int
     peak_resident: int
 
 class ShardedModel:

@@ -70,10 +70,12 @@ def test_a_bad_record_is_named_by_its_line(line, message, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("option", ["--steps=1", "--set-up"])
-def test_the_benchmark_reports_every_engine(option):
+@pytest.mark.parametrize("set_up", [False, True])
+def test_the_benchmark_reports_every_engine(set_up, tmp_path):
+    option = "--set-up" if set_up else f"--plot={tmp_path}/steps.svg"
     ended = run("-m", "bench.train", "--workloads=vl-mixed", "--width=64", "--depth=2", option)
     assert ended.returncode == 0, ended.stderr
     assert "on cpu, gloo, float32" in ended.stdout
     rows = re.findall(r"^  (\S+) +[1-9]\d* +[1-9]\d* ", ended.stdout, re.MULTILINE)
     assert rows == ["stock", "stock-leaf", "fsdp2", "freestep", "floor"]
+    assert set_up or "stock-leaf" in (tmp_path / "steps.svg").read_text()

@@ -33,8 +33,8 @@ class Stage2Optimizer(Optimizer, versions.Stage2):
         self.contiguous_gradients = False
         self._drop_master_gradients()
         self._weights = [native.FlatWeights(seat.runtime, flat, seat.name) for flat in self.bit16_groups_flat]
-        for group, params in enumerate(self.round_robin_bit16_groups):
-            for param, offset in zip(params, self.offsets[group], strict=True):
+        for group, (params, offsets) in enumerate(zip(self.round_robin_bit16_groups, self.offsets, strict=True)):
+            for param, offset in zip(params, offsets, strict=True):
                 # Weakly, or a model would keep its optimizer alive after `destroy`.
                 at: tuple[Any, ...] = weakref.proxy(self), param, group, offset
                 param.get_full_hp_grad = functools.partial(Stage2Optimizer._get_full_grad, *at)
