@@ -12,7 +12,17 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 
 import ranks
 from toys import ROUTED, Routed, inputs
-from training import assert_like_plain, assert_same_update, config, seeded, start, take_steps, train_plainly, weights
+from training import (
+    Case,
+    assert_like_plain,
+    assert_same_update,
+    config,
+    seeded,
+    start,
+    take_steps,
+    train_plainly,
+    weights,
+)
 
 CACHED = {"stage3_max_live_parameters": 10**9, "stage3_param_persistence_threshold": 7, "sub_group_size": 60}
 IN_TURN = {"pipeline_loading_checkpoint": True}
@@ -26,9 +36,19 @@ def every_layer(forward, model, key):
 UNIFORM = replace(ROUTED, loss=every_layer, steps=4)
 
 
+class Unaccumulated(Case):
+    """Under ZeRO-2, stock 0.18.2 keeps only the last micro-batch of a step."""
+
+    def keys(self, step, rank):
+        return super().keys(step, rank)[:1]
+
+
+HALVES = Unaccumulated(UNIFORM.build, UNIFORM.loss, steps=4, uneven=True)
+
+
 def _first_half(stage, enabled, folder):
     engine = start(seeded(UNIFORM.build), config(stage, CACHED, freestep={"enabled": enabled}))
-    take_steps(UNIFORM, engine, range(2))
+    take_steps(HALVES, engine, range(2))
     engine.save_checkpoint(folder)
 
 
@@ -38,7 +58,7 @@ def _second_half(stage, enabled, folder):
     with torch.no_grad():
         engine(inputs(0))
     engine.load_checkpoint(folder)
-    losses = take_steps(UNIFORM, engine, range(2, 4))
+    losses = take_steps(HALVES, engine, range(2, 4))
     return weights(engine.module), losses
 
 
@@ -46,7 +66,7 @@ def _second_half(stage, enabled, folder):
 @pytest.mark.parametrize(("saved_by_freestep", "loaded_by_freestep"), [(True, True), (True, False), (False, True)])
 def test_a_job_resumes_where_it_stopped(stage, saved_by_freestep, loaded_by_freestep, tmp_path):
     ranks.run(2, _first_half, stage, saved_by_freestep, tmp_path)
-    assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, loaded_by_freestep, tmp_path))
+    assert_like_plain(HALVES, ranks.run(2, _second_half, stage, loaded_by_freestep, tmp_path))
 
 
 def _rolled_back(folder, zero=(), stage=3):
@@ -135,16 +155,16 @@ def test_a_universal_checkpoint_moves_to_another_number_of_ranks(stage, tmp_path
 
 def _killed_in(stage, where, folder):
     engine = start(seeded(UNIFORM.build), config(stage, CACHED))
-    take_steps(UNIFORM, engine, range(2))
+    take_steps(HALVES, engine, range(2))
     engine.save_checkpoint(folder)
     if dist.get_rank() == 1:
         owner = engine.optimizer if where == "_optimizer_step" else engine
         setattr(owner, where, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
-    take_steps(UNIFORM, engine, range(1))
+    take_steps(HALVES, engine, range(1))
     engine.save_checkpoint(folder)
 
 
 @pytest.mark.parametrize(("stage", "where"), [(2, "_optimizer_step"), (3, "_save_zero_checkpoint")])
 def test_a_kill_in_a_step_or_a_save_leaves_the_last_checkpoint(stage, where, tmp_path):
     assert all(outcome.error for outcome in ranks.outcomes(2, _killed_in, stage, where, tmp_path))
-    assert_like_plain(UNIFORM, ranks.run(2, _second_half, stage, True, tmp_path))
+    assert_like_plain(HALVES, ranks.run(2, _second_half, stage, True, tmp_path))
