@@ -119,7 +119,8 @@ bool ShardedModel::Computing() {
 void ShardedModel::Enter(int site) {
   ReleaseLeftovers();
   BindPersistent();
-  if (calls_.empty()) {
+  // Once a pass: in backward, each recomputed layer is an outermost call.
+  if (calls_.empty() && !InBackward()) {
     CheckShards();
     std::ranges::for_each(params_, &ShardedParameter::KeepGradientHook);
   }
