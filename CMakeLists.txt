@@ -1,12 +1,16 @@
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 project(freestep LANGUAGES CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "freestep needs GCC 16 or later, but ${CMAKE_CXX_COMPILER} is GCC "
+          "${CMAKE_CXX_COMPILER_VERSION}. Name a newer one in the environment variable CXX.")
+endif()
 
 option(FREESTEP_BUILD_PLUGIN "Build the Python module, against the torch that is installed" ON)
 option(FREESTEP_BUILD_SERVICE "Build the program behind freestep watch, status and report" ON)
 option(FREESTEP_BUILD_BENCH "Build freestep-bench" ON)
 option(FREESTEP_BUILD_TESTS "Build the engine's tests" OFF)
 
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)

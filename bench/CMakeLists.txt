@@ -3,3 +3,4 @@ target_link_libraries(kernel_timing PUBLIC freestep_cuda)
 
 add_executable(kernel_bench)
 target_link_libraries(kernel_bench PRIVATE kernel_timing freestep_cuda freestep_kernels)
+install(TARGETS kernel_bench DESTINATION freestep COMPONENT gpu_tests EXCLUDE_FROM_ALL)

@@ -6,9 +6,10 @@
 // the busier direction.
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
 #include <cstring>
 #include <functional>
+#include <iostream>
+#include <print>
 #include <random>
 #include <string>
 #include <vector>
@@ -50,7 +51,7 @@ void Measure(const char* title, Stream& stream, std::byte* far, std::byte* near,
     const double rate =
         static_cast<double>(on_host ? total : in_gpu_memory) / Seconds(stream, launches, launch);
     if (of_copy == 0) of_copy = rate;
-    std::printf("%-22s%-22s%10.1f%9.0f%%\n", title, name, rate / 1e9, 100 * rate / of_copy);
+    std::println("{:22}{:22}{:10.1f}{:9.0f}%", title, name, rate / 1e9, 100 * rate / of_copy);
   };
   row("cudaMemcpyAsync", 2 * total, [&] { stream.Copy({{far, near, total}}); });
   for (const int64_t shift : {0, 2}) {
@@ -88,7 +89,7 @@ void Run(int64_t bytes) {
   gpu.compute().Copy({{host.get(), far.get(), room}});
   gpu.compute().Synchronize();
 
-  std::printf("%-22s%-22s%10s%10s\n", "memory, blocks", "transfer", "GB/s", "of copy");
+  std::println("{:22}{:22}{:>10}{:>10}", "memory, blocks", "transfer", "GB/s", "of copy");
   Measure("GPU, all", gpu.compute(), far.get(), near.get(), bytes, false);
   Measure("GPU, as to peers", *gpu.NewStream(Placement::kDevice), far.get(), near.get(), bytes,
           false);
@@ -102,13 +103,13 @@ void Run(int64_t bytes) {
 int main(int argc, char** argv) {
   int mebibytes = 1024;
   if (argc > 2 || (argc == 2 && (!absl::SimpleAtoi(argv[1], &mebibytes) || mebibytes < 1))) {
-    std::fputs("usage: kernel_bench [MiB of each transfer]\n", stderr);
+    std::cerr << "usage: kernel_bench [MiB of each transfer]\n";
     return 2;
   }
   try {
     freestep::Run(int64_t{mebibytes} << 20);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
+    std::cerr << error.what() << '\n';
     return 1;
   }
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
+#include <print>
 
 int main() {
   namespace dog = freestep::watchdog;
@@ -36,5 +36,5 @@ int main() {
             .count());
   }
   std::ranges::sort(times);
-  std::printf("%s\nmedian of 11: %.1f ms\n", verdict.report.c_str(), times[5]);
+  std::println("{}\nmedian of 11: {:.1f} ms", verdict.report, times[5]);
 }

@@ -44,7 +44,10 @@ freestep_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" CMAKE_CUDA_ARCHITECTURE
 string(REGEX REPLACE "([0-9a-z]+)-real" "sm_\\1" cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
 string(REGEX REPLACE "([0-9a-z]+)-virtual" "compute_\\1" cuda_architectures "${cuda_architectures}")
 string(REPLACE ";" " " cuda_architectures "${cuda_architectures}")
-set(CMAKE_CUDA_STANDARD 17)
+# nvcc 13.0 has no C++23. It also refuses GCC 16, whose only work for it here is a function that
+# returns the kernels' addresses. CMake's test of nvcc sees only the flags.
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} -allow-unsupported-compiler -std=c++20")
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # It loads the driver on first use, so a program starts without one.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

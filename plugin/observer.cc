@@ -17,7 +17,7 @@ Finding FindingOf(Impasse impasse) {
 class WatchdogObserver : public Observer {
  public:
   explicit WatchdogObserver(int world) : fences_{"fences", std::vector<int>(world), true} {
-    std::iota(fences_.members.begin(), fences_.members.end(), 0);
+    std::ranges::iota(fences_.members, 0);
     rounds_ = {"votes and transfers", fences_.members};
   }
 

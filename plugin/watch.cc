@@ -106,7 +106,7 @@ std::string CallSite() {
   if (Py_IsInitialized() == 0) return "";
   const py::gil_scoped_acquire gil;
   const auto inside = [](std::string_view file, std::initializer_list<std::string_view> parts) {
-    return std::ranges::any_of(parts, [&](auto part) { return file.find(part) != file.npos; });
+    return std::ranges::any_of(parts, [&](auto part) { return file.contains(part); });
   };
   std::string library_function;
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));

@@ -155,7 +155,7 @@ class Trial {
     std::map<int, size_t> chosen;  // by shape; one that some rank needs, if there is any
     for (size_t at = 0; at < workload_.transfers.size(); ++at) {
       const Transfer& transfer = workload_.transfers[at];
-      if (std::ranges::count(transfer.needed, true) > 0) chosen.try_emplace(transfer.shape, at);
+      if (std::ranges::contains(transfer.needed, true)) chosen.try_emplace(transfer.shape, at);
     }
     int64_t wrong = 0;
     for (const auto& [shape, at] : chosen) {

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -173,11 +174,11 @@ const char* NameOf(Operation operation) {
 }
 
 const char* NameOf(DType dtype) {
-  return std::array{"float", "bfloat16", "half"}.at(static_cast<int>(dtype));
+  return std::array{"float", "bfloat16", "half"}.at(std::to_underlying(dtype));
 }
 
 bool Options::Wants(const std::string& transport) const {
-  return transports.empty() || std::ranges::count(transports, transport) > 0;
+  return transports.empty() || std::ranges::contains(transports, transport);
 }
 
 Options ParseOptions(int argc, char** argv) {

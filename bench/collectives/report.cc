@@ -1,9 +1,11 @@
 #include "bench/collectives/report.h"
 
 #include <algorithm>
-#include <cinttypes>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <print>
+#include <ranges>
+#include <string_view>
 #include <utility>
 
 namespace freestep::bench {
@@ -22,10 +24,10 @@ constexpr int64_t kLeastNumel = 1 << 18;
 Json Suggest(const Options& options, const std::vector<Row>& rows, const std::string& transport) {
   Json sizes;
   for (const Operation operation : options.operations) {
-    std::vector<Row> curve;
-    std::ranges::copy_if(rows, std::back_inserter(curve), [&](const Row& row) {
+    const auto wanted = [&](const Row& row) {
       return row.operation == operation && row.transport == transport;
-    });
+    };
+    const auto curve = rows | std::views::filter(wanted) | std::ranges::to<std::vector>();
     if (curve.size() < 2 || curve[0].bytes > kTinyBytes) continue;
     const auto enough = std::ranges::find_if(
         curve, [&](const Row& row) { return kFixedShare * row.seconds >= curve[0].seconds; });
@@ -42,10 +44,10 @@ Json Suggest(const Options& options, const std::vector<Row>& rows, const std::st
 Report::Report(const Options& options, int world, std::vector<std::string> remarks)
     : options_(options), world_(world), remarks_(std::move(remarks)) {
   if (options.json) return;
-  for (const std::string& remark : remarks_) std::printf("# %s\n", remark.c_str());
-  std::printf("# iters %d, warmup iters %d, rounds %d, skew %" PRId64 " us, divergence %g\n",
-              options.iterations, options.warmups, options.rounds, options.skew_microseconds,
-              options.divergence);
+  for (const std::string& remark : remarks_) std::println("# {}", remark);
+  std::println("# iters {}, warmup iters {}, rounds {}, skew {} us, divergence {:g}",
+               options.iterations, options.warmups, options.rounds, options.skew_microseconds,
+               options.divergence);
 }
 
 void Report::Add(const std::vector<Row>& rows) {
@@ -54,15 +56,16 @@ void Report::Add(const std::vector<Row>& rows) {
     rows_.push_back(row);
     if (options_.json) continue;
     if (first) {
-      std::printf("#\n# %s\n", NameOf(row.operation));
-      constexpr const char* kHeading = "#%11s %12s %9s %16s %11s %8s %8s %7s\n";
-      std::printf(kHeading, "size", "count", "type", "transport", "time", "algbw", "busbw",
-                  "#wrong");
-      std::printf(kHeading, "(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "");
+      std::println("#\n# {}", NameOf(row.operation));
+      static constexpr std::string_view kHeading =
+          "#{:>11} {:>12} {:>9} {:>16} {:>11} {:>8} {:>8} {:>7}";
+      std::println(kHeading, "size", "count", "type", "transport", "time", "algbw", "busbw",
+                   "#wrong");
+      std::println(kHeading, "(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "");
     }
-    std::printf("%12" PRId64 " %12" PRId64 " %9s %16s %11.2f %8.2f %8.2f %7s\n", row.bytes,
-                row.count, NameOf(options_.dtype), row.transport.c_str(), row.seconds * 1e6,
-                row.algbw, row.busbw, row.wrong ? std::to_string(*row.wrong).c_str() : "N/A");
+    std::println("{:12} {:12} {:>9} {:>16} {:11.2f} {:8.2f} {:8.2f} {:>7}", row.bytes, row.count,
+                 NameOf(options_.dtype), row.transport, row.seconds * 1e6, row.algbw, row.busbw,
+                 row.wrong ? std::to_string(*row.wrong) : "N/A");
   }
   std::fflush(stdout);
 }
@@ -76,9 +79,9 @@ void Report::Finish() const {
   }
   if (!options_.json) {
     for (const auto& [transport, config] : suggestions.items()) {
-      std::printf(
-          "#\n# On %s, the fixed cost of a transfer is under %.0f%% from these sizes on:\n# %s\n",
-          transport.c_str(), 100 * kFixedShare, config.dump().c_str());
+      std::println(
+          "#\n# On {}, the fixed cost of a transfer is under {:.0f}% from these sizes on:\n# {}",
+          transport, 100 * kFixedShare, config.dump());
     }
     return;
   }
@@ -100,7 +103,7 @@ void Report::Finish() const {
                  {"remarks", remarks_},
                  {"results", results},
                  {"suggestions", suggestions}};
-  std::puts(all.dump(1).c_str());
+  std::println("{}", all.dump(1));
 }
 
 }  // namespace freestep::bench

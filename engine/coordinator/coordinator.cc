@@ -59,7 +59,7 @@ std::vector<Action> Coordinator::Restore() {
 
 void Coordinator::Advance(BlockId block, std::vector<Action>& actions) {
   if (previous_ != kNone && previous_ != block) {
-    blocks_[previous_].successor[static_cast<int>(pass_)] = block;
+    blocks_[previous_].successor[std::to_underlying(pass_)] = block;
   }
   previous_ = block;
   blocks_[block].used_in_pass = passes_;
@@ -96,7 +96,7 @@ std::vector<BlockId> Coordinator::LookAhead(BlockId block) {
   const int64_t limit = std::min(budget_.prefetch, budget_.resident - held_numel_);
   std::vector<BlockId> ahead;
   for (int64_t numel = 0;;) {
-    block = blocks_[block].successor[static_cast<int>(pass_)];
+    block = blocks_[block].successor[std::to_underlying(pass_)];
     if (block == kNone || blocks_[block].wanted_at == advances_) return ahead;
     numel += layout_.blocks[block].numel;
     if (!ahead.empty() && numel > limit) return ahead;

@@ -123,7 +123,7 @@ Layout BuildLayout(Model description, int64_t budget) {
   for (ModuleId id = 0; id < std::ssize(heads); ++id) {
     if (model.modules[heads[id]].kind == ModuleKind::kList) continue;
     for (const ParamId param : model.modules[id].params) {
-      if (std::ranges::count(users[param], heads[id]) == 0) users[param].push_back(heads[id]);
+      if (!std::ranges::contains(users[param], heads[id])) users[param].push_back(heads[id]);
     }
   }
 

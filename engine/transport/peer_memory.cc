@@ -1,8 +1,8 @@
 #include "engine/transport/peer_memory.h"
 
 #include <algorithm>
-#include <iterator>
 #include <mutex>
+#include <ranges>
 #include <string>
 #include <utility>
 
@@ -39,7 +39,7 @@ class PeerMemory::Loans {
   ~Loans() {
     FreeReturned();
     const std::lock_guard lock(forsaken_mutex);
-    std::ranges::move(loans_, std::back_inserter(*forsaken));
+    forsaken->append_range(std::views::as_rvalue(loans_));
   }
 
   void Retire(Loan loan) {

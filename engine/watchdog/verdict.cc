@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -287,7 +288,7 @@ std::string ReportOn(const Snapshot& own, Finding finding, std::span<const std::
 const char* NameOf(Finding finding) {
   constexpr std::array kNames{"deadlock", "divergence", "lost rank", "cut link",
                               "stall",    "finished",   "running"};
-  return kNames.at(static_cast<int>(finding));
+  return kNames.at(std::to_underlying(finding));
 }
 
 }  // namespace freestep::watchdog

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -25,7 +26,7 @@ std::string SignalName(int number) {
 
 const char* NameOf(Phase phase) {
   constexpr std::array kNames{"the script", "forward", "backward", "the optimizer step"};
-  return kNames.at(static_cast<int>(phase));
+  return kNames.at(std::to_underlying(phase));
 }
 
 std::string Whereabouts(const Snapshot& rank) {

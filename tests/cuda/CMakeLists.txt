@@ -10,6 +10,7 @@ target_link_libraries(kernel_cases PUBLIC GTest::gmock GTest::gtest_main)
 # tests/gpu/run runs this one.
 add_executable(kernel_tests)
 target_link_libraries(kernel_tests PRIVATE kernel_cases freestep_cuda freestep_kernels)
+install(TARGETS kernel_tests DESTINATION freestep COMPONENT gpu_tests EXCLUDE_FROM_ALL)
 
 add_executable(kernel_tests_on_fake)
 target_link_libraries(kernel_tests_on_fake PRIVATE kernel_cases fake_cuda fake_gpu)

@@ -37,7 +37,7 @@ class HostKernels : public ::testing::TestWithParam<int64_t> {
 
 TEST_P(HostKernels, ConvertsEverySixteenBitValue) {
   std::vector<uint16_t> all(1 << 16);
-  std::iota(all.begin(), all.end(), 0);
+  std::ranges::iota(all, 0);
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     std::vector<float> sums(all.size());
     AddOnHost({Bytes(all.data()), dtype, 1, sums.data(), std::ssize(all)});

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <optional>
 #include <random>
+#include <ranges>
 
 #include "engine/error.h"
 #include "engine/transport/collective/agreement.h"
@@ -118,8 +119,8 @@ std::vector<Traffic> RunProtocol(const Plot& plot, const std::vector<std::vector
   std::vector<Traffic> steps;
   for (size_t round = 0; !std::ranges::all_of(actors, &Actor::finished); ++round) {
     if (round > 2 * lines) throw Error("the ranks vote for ever");
-    std::vector<Vote> votes(world);
-    std::ranges::transform(actors, votes.begin(), &Actor::Cast);
+    const auto votes =
+        actors | std::views::transform(&Actor::Cast) | std::ranges::to<std::vector>();
     const Decision decision = agreement.Decide(votes);
     if (decision.outlook != Decision::Outlook::kOpen) throw Error("the ranks are deadlocked");
     for (Actor& actor : actors) actor.Hear(decision);
@@ -139,9 +140,9 @@ Traffic MultimodalJob::Run(int steps) const {
   constexpr int kLanguage = 28;
   constexpr int kWarmUp = 2;
   std::vector<int> text(kLanguage);
-  std::iota(text.begin(), text.end(), 0);
+  std::ranges::iota(text, 0);
   std::vector<int> picture(kPlot.layers);
-  std::iota(picture.begin(), picture.end(), 0);
+  std::ranges::iota(picture, 0);
   std::ranges::rotate(picture, picture.begin() + kLanguage);
 
   std::mt19937 random(world);
@@ -156,8 +157,8 @@ Traffic MultimodalJob::Run(int steps) const {
     scripts.push_back(WriteScript(kPlot, all));
   }
   const std::vector<Traffic> each = RunProtocol(kPlot, scripts);
-  return std::accumulate(
-      each.begin() + kWarmUp, each.end(), Traffic{}, [](Traffic sum, Traffic step) {
+  return std::ranges::fold_left(
+      each | std::views::drop(kWarmUp), Traffic{}, [](Traffic sum, Traffic step) {
         return Traffic{sum.rounds + step.rounds, sum.vote_bytes + step.vote_bytes,
                        sum.gathers + step.gathers, sum.reductions + step.reductions};
       });

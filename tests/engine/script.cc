@@ -97,7 +97,7 @@ std::vector<Line> WriteScript(const Plot& plot, const std::vector<Step>& steps) 
   HostDevice device(scheduler);
   const auto layout = std::make_shared<Layout>(BuildLayout(Stack(plot.layers, kNumel), 2 * kNumel));
   std::vector<ParamId> all(plot.layers);
-  std::iota(all.begin(), all.end(), 0);
+  std::ranges::iota(all, 0);
   const Budget budget{plot.resident * kNumel, plot.prefetch * kNumel};
   auto weights = Weights::Create(layout, {"", budget, {}}, device, scribe);
   const auto gradients =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 #include "engine/device/cuda/check.h"
@@ -91,8 +92,7 @@ void CudaStream::Launch(const Entry* entries, int count) {
 
 template <Kernel kKernel, class Op, class ToEntry>
 void CudaStream::LaunchAll(const std::vector<Op>& ops, ToEntry to_entry) {
-  std::vector<Entry> entries(ops.size());
-  std::ranges::transform(ops, entries.begin(), to_entry);
+  auto entries = ops | std::views::transform(to_entry) | std::ranges::to<std::vector>();
   std::erase_if(entries, [](const Entry& entry) { return entry.bytes == 0; });
   for (int64_t first = 0; first < std::ssize(entries); first += kLongTable) {
     const auto count = static_cast<int>(std::min<int64_t>(std::ssize(entries) - first, kLongTable));

@@ -29,7 +29,7 @@ Decision Agreement::Decide(std::span<const Vote> votes) {
   if (!AnyCanGoOn(decision)) BreakImpasse(decision);
   for (Rank& rank : ranks_) {
     for (std::optional<Position>& latest : rank.latest) {
-      if (decision.all_met || (latest && std::ranges::count(decision.freed, latest->region) > 0)) {
+      if (decision.all_met || (latest && std::ranges::contains(decision.freed, latest->region))) {
         latest.reset();
       }
     }

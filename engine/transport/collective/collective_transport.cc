@@ -379,7 +379,7 @@ void CollectiveTransport::Launch(const Decision::Run& run) {
       const Mover::Wire wire{run.item.dtype, std::bit_cast<float>(run.item.scale_bits)};
       return mover_->Reduce(ticket->parts, wire, packing, store.memory.get());
     }
-    const bool everyone = std::ranges::count(run.serials, Decision::kServes) == 0;
+    const bool everyone = !std::ranges::contains(run.serials, Decision::kServes);
     mover_->Gather(store.memory.get(), packing, ticket->table, ticket->to, everyone);
   });
   if (serial != Decision::kServes) ticket->launched = mover_->stream().Record();

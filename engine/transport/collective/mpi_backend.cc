@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "engine/error.h"
@@ -61,8 +62,8 @@ class MpiMail : public Mail {
 
   std::optional<std::vector<std::string>> Poll() override {
     MPI_Wait(&request_, MPI_STATUS_IGNORE);
-    std::vector<int64_t> sizes(slots_.size());
-    std::ranges::transform(slots_, sizes.begin(), &Slot::bytes);
+    const auto sizes =
+        slots_ | std::views::transform(&Slot::bytes) | std::ranges::to<std::vector>();
     std::vector<std::string> messages;
     if (std::ranges::max(sizes) <= std::ssize(sent_.start)) {
       for (const Slot& slot : slots_) messages.emplace_back(slot.start.data(), slot.bytes);

@@ -7,7 +7,7 @@
 namespace freestep::collective {
 
 Order::Order(int items, bool backward) : nodes_(size_t{2} * items), successors_(nodes_.size()) {
-  std::iota(nodes_.begin(), nodes_.end(), 0);
+  std::ranges::iota(nodes_, 0);
   if (backward) {
     std::reverse(nodes_.begin(), nodes_.begin() + items);
     std::reverse(nodes_.begin() + items, nodes_.end());
@@ -18,7 +18,7 @@ Order::Order(int items, bool backward) : nodes_(size_t{2} * items), successors_(
 void Order::Learn(int from, int to) {
   const int first = place(to);
   const int last = place(from);
-  if (std::ranges::count(successors_[from], to) > 0) return;
+  if (std::ranges::contains(successors_[from], to)) return;
   if (first <= last) {
     // `to`, and all between the two that must follow it, move behind `from`.
     std::set<int> moved{to};

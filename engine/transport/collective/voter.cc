@@ -11,7 +11,7 @@ void Voter::Track::BeginSweep() {
 
 void Voter::Track::Touch(int index) {
   if (!std::exchange(may_be_new, false) || used_in.at(index) != sweep) return;
-  ++calls[static_cast<int>(pass)];
+  ++calls[std::to_underlying(pass)];
   BeginSweep();
 }
 

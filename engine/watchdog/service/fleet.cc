@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <ranges>
 #include <set>
 
 #include "engine/error.h"
@@ -68,7 +69,7 @@ void Fleet::Refresh(double now) {
     Job& job = jobs[name];
     job.name = name;
     for (const auto& [number, heard] : ranks) {
-      const bool known = std::ranges::count(job.ranks, number, &Snapshot::rank) > 0;
+      const bool known = std::ranges::contains(job.ranks, number, &Snapshot::rank);
       if (known || (!job.ranks.empty() && job.ranks[0].world != heard.rank.world)) continue;
       job.ranks.push_back(heard.rank);
       job.ranks.back().unreachable |= now - heard.at > kCutSeconds;
@@ -93,10 +94,8 @@ void Fleet::Hear(std::vector<Snapshot> ranks, double now) {
 std::vector<Snapshot> Fleet::News() const {
   std::map<std::string, int> here;
   for (const Snapshot& rank : local_) ++here[rank.job];
-  std::vector<Snapshot> news;
-  std::ranges::copy_if(local_, std::back_inserter(news),
-                       [&](const Snapshot& rank) { return here[rank.job] < rank.world; });
-  return news;
+  const auto spans_hosts = [&](const Snapshot& rank) { return here[rank.job] < rank.world; };
+  return local_ | std::views::filter(spans_hosts) | std::ranges::to<std::vector>();
 }
 
 std::vector<Snapshot> Fleet::Answer(const std::vector<Snapshot>& told) const {
@@ -105,9 +104,8 @@ std::vector<Snapshot> Fleet::Answer(const std::vector<Snapshot>& told) const {
   std::vector<Snapshot> others;
   for (const Job& job : jobs_) {
     if (!theirs.contains(job.name)) continue;
-    std::ranges::copy_if(job.ranks, std::back_inserter(others), [&](const Snapshot& rank) {
-      return !theirs[job.name].contains(rank.rank);
-    });
+    const auto untold = [&](const Snapshot& rank) { return !theirs[job.name].contains(rank.rank); };
+    others.append_range(job.ranks | std::views::filter(untold));
   }
   return others;
 }
