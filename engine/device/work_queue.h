@@ -17,7 +17,7 @@ namespace freestep {
 // After a task has thrown, the later ones are skipped and every wait throws the same. Thread-safe.
 class WorkQueue {
  public:
-  using Task = std::move_only_function<void()>;
+  using Task = std::function<void()>;
 
   void Submit(Task task);
 
