@@ -53,7 +53,7 @@ class Experts(nn.Module):
         for index in range(len(self.experts)) if self.run_all else choice.unique().tolist():
             chosen = choice == index
             result[chosen] = self.experts[index](x[chosen])
-        return result * weight[..., None]
+        return result.mul(weight[..., None])
 
 
 def with_experts(width: int, depth: int) -> nn.Module:

@@ -90,7 +90,8 @@ def main(rank: int, job: Job, folder: Path) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks), MASTER_ADDR="127.0.0.1")
-    device = local_job.join(store=dist.FileStore(str(folder / "store"), job.ranks))
+    store = dist.FileStore(str(folder / "store"), job.ranks)  # type: ignore[attr-defined]
+    device = local_job.join(store=store)
     work = WORKLOADS[job.workload]
     torch.manual_seed(0)
     with device:

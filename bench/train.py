@@ -14,8 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch.multiprocessing
 from deepspeed import get_accelerator
+from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from bench import rank, report
 from bench.engines import ENGINES, can_run
@@ -36,8 +36,8 @@ def run(job: rank.Job) -> report.Result:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
-            torch.multiprocessing.start_processes(rank.main, (job, folder), job.ranks, start_method="forkserver")
-        except torch.multiprocessing.spawn.ProcessException as error:  # type: ignore[attr-defined]
+            start_processes(rank.main, (job, folder), job.ranks, start_method="forkserver")
+        except ProcessException as error:
             logs = "".join(log.read_text(errors="replace") for log in folder.glob("*.log"))
             sys.exit(f"{logs}{error}\n{job.workload} failed on {job.engine}")
         figures, on = json.loads((folder / "result").read_text())
