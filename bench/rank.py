@@ -75,7 +75,7 @@ def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> di
     pretrained: Any = models.llama(job.width, job.depth)
     pretrained.to(model.dtype).save_pretrained(folder / "model")
     engine = timed("initialize", engines.start, job.engine, model, work, job.width)
-    engine.run(_steps(job, 1, device), lambda: None)
+    timed("first step", engine.run, _steps(job, 1, device), lambda: None)
     timed("save", engine.save, folder)
     timed("load", engine.load, folder)
     # While this lives, transformers shards under ZeRO-3 as it loads.
