@@ -1,10 +1,12 @@
 #include "engine/device/host_kernels.h"
 
+#include <cstring>
 #include <limits>
 
 // Highway includes this file once more for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/device/host_kernels.cc"
+#include "hwy/cache_control.h"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
 
@@ -68,6 +70,20 @@ void Add(const AddOp& op) {
   }
 }
 
+void StreamingCopy(const CopyOp& op) {
+  const hn::ScalableTag<uint8_t> tag;
+  const auto* from = reinterpret_cast<const uint8_t*>(op.from);
+  auto* to = reinterpret_cast<uint8_t*>(op.to);
+  const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
+  auto at = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % lanes);
+  std::memcpy(to, from, at);
+  for (const int64_t last = op.bytes - lanes; at <= last; at += lanes) {
+    hn::Stream(hn::LoadU(tag, from + at), tag, to + at);
+  }
+  hwy::FlushStream();
+  std::memcpy(to + at, from + at, op.bytes - at);
+}
+
 }  // namespace
 }  // namespace freestep::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -76,6 +92,12 @@ HWY_AFTER_NAMESPACE();
 namespace freestep {
 
 HWY_EXPORT(Add);
+HWY_EXPORT(StreamingCopy);
+
+void CopyOnHost(const CopyOp& op) {
+  if (op.bytes >= kStreamingBytes) return HWY_DYNAMIC_DISPATCH(StreamingCopy)(op);
+  std::memcpy(op.to, op.from, op.bytes);
+}
 
 void AddOnHost(const AddOp& op) { HWY_DYNAMIC_DISPATCH(Add)(op); }
 

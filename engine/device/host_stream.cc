@@ -26,9 +26,7 @@ void HostStream::Launch(std::vector<Op> ops, Kernel kernel) {
   }
 }
 
-void HostStream::Copy(std::vector<CopyOp> ops) {
-  Launch(std::move(ops), [](const CopyOp& op) { std::memcpy(op.to, op.from, op.bytes); });
-}
+void HostStream::Copy(std::vector<CopyOp> ops) { Launch(std::move(ops), CopyOnHost); }
 
 void HostStream::Add(std::vector<AddOp> ops) { Launch(std::move(ops), AddOnHost); }
 

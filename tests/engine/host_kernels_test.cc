@@ -2,10 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <string>
 #include <vector>
 
 #include "hwy/targets.h"
@@ -70,6 +73,19 @@ TEST_P(HostKernels, ScalesAndAddsExactlyTheGivenRange) {
   CheckEveryLengthAndOffset<float>(DType::kFloat32, 3);
   CheckEveryLengthAndOffset<uint16_t>(DType::kBFloat16, 0x4040);
   CheckEveryLengthAndOffset<uint16_t>(DType::kFloat16, 0x4200);
+}
+
+TEST_P(HostKernels, ALongCopyWritesExactlyTheGivenRange) {
+  std::string from(kStreamingBytes + 200, 0);
+  std::ranges::generate(from, [at = 0]() mutable { return static_cast<char>(1 + at++ % 113); });
+  for (const auto [source, target, extra] : {std::array{0, 0, 0}, {3, 1, 77}, {1, 63, 130}}) {
+    const int64_t bytes = kStreamingBytes + extra;
+    std::string to(from.size(), 0);
+    std::string expected = to;
+    expected.replace(target, bytes, from, source, bytes);
+    CopyOnHost({Bytes(&from[source]), reinterpret_cast<std::byte*>(&to[target]), bytes});
+    ASSERT_TRUE(to == expected) << target;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Targets, HostKernels,
