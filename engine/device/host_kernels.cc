@@ -1,5 +1,6 @@
 #include "engine/device/host_kernels.h"
 
+#include <algorithm>
 #include <cstring>
 #include <limits>
 
@@ -75,7 +76,7 @@ void StreamingCopy(const CopyOp& op) {
   const auto* from = reinterpret_cast<const uint8_t*>(op.from);
   auto* to = reinterpret_cast<uint8_t*>(op.to);
   const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
-  auto at = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % lanes);
+  auto at = std::min(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % lanes), op.bytes);
   std::memcpy(to, from, at);
   for (const int64_t last = op.bytes - lanes; at <= last; at += lanes) {
     hn::Stream(hn::LoadU(tag, from + at), tag, to + at);
@@ -94,10 +95,7 @@ namespace freestep {
 HWY_EXPORT(Add);
 HWY_EXPORT(StreamingCopy);
 
-void CopyOnHost(const CopyOp& op) {
-  if (op.bytes >= kStreamingBytes) return HWY_DYNAMIC_DISPATCH(StreamingCopy)(op);
-  std::memcpy(op.to, op.from, op.bytes);
-}
+void StreamOnHost(const CopyOp& op) { HWY_DYNAMIC_DISPATCH(StreamingCopy)(op); }
 
 void AddOnHost(const AddOp& op) { HWY_DYNAMIC_DISPATCH(Add)(op); }
 

@@ -8,6 +8,10 @@
 namespace freestep {
 namespace {
 
+// So much would not stay in the cache anyway. memcpy sees only one piece of it, and bypasses the
+// cache from a size that a virtual machine can put at hundreds of MiB.
+constexpr int64_t kStreamingBytes = int64_t{16} << 20;
+
 class PastEvent : public Event {
  public:
   bool Done() override { return true; }
@@ -26,7 +30,12 @@ void HostStream::Launch(std::vector<Op> ops, Kernel kernel) {
   }
 }
 
-void HostStream::Copy(std::vector<CopyOp> ops) { Launch(std::move(ops), CopyOnHost); }
+void HostStream::Copy(std::vector<CopyOp> ops) {
+  int64_t bytes = 0;
+  for (const CopyOp& op : ops) bytes += op.bytes;
+  if (bytes >= kStreamingBytes) return Launch(std::move(ops), StreamOnHost);
+  Launch(std::move(ops), [](const CopyOp& op) { std::memcpy(op.to, op.from, op.bytes); });
+}
 
 void HostStream::Add(std::vector<AddOp> ops) { Launch(std::move(ops), AddOnHost); }
 

@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -75,16 +74,18 @@ TEST_P(HostKernels, ScalesAndAddsExactlyTheGivenRange) {
   CheckEveryLengthAndOffset<uint16_t>(DType::kFloat16, 0x4200);
 }
 
-TEST_P(HostKernels, ALongCopyWritesExactlyTheGivenRange) {
-  std::string from(kStreamingBytes + 200, 0);
+TEST_P(HostKernels, StreamsExactlyTheGivenRange) {
+  std::string from(400, 0);
   std::ranges::generate(from, [at = 0]() mutable { return static_cast<char>(1 + at++ % 113); });
-  for (const auto [source, target, extra] : {std::array{0, 0, 0}, {3, 1, 77}, {1, 63, 130}}) {
-    const int64_t bytes = kStreamingBytes + extra;
-    std::string to(from.size(), 0);
-    std::string expected = to;
-    expected.replace(target, bytes, from, source, bytes);
-    CopyOnHost({Bytes(&from[source]), reinterpret_cast<std::byte*>(&to[target]), bytes});
-    ASSERT_TRUE(to == expected) << target;
+  for (int bytes = 0; bytes < 300; ++bytes) {
+    for (int target = 0; target < 64; ++target) {
+      const int source = (bytes + target) % 7;
+      std::string to(from.size(), 0);
+      std::string expected = to;
+      expected.replace(target, bytes, from, source, bytes);
+      StreamOnHost({Bytes(&from[source]), reinterpret_cast<std::byte*>(&to[target]), bytes});
+      ASSERT_EQ(to, expected) << bytes << " at " << target;
+    }
   }
 }
 
