@@ -47,7 +47,8 @@ string(REPLACE ";" " " cuda_architectures "${cuda_architectures}")
 # nvcc 13.0 has no C++23. It also refuses GCC 16, whose only work for it here is a function that
 # returns the kernels' addresses. CMake's test of nvcc sees only the flags.
 set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} -allow-unsupported-compiler -std=c++20")
+set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS}" CACHE STRING "Flags for nvcc")
+string(APPEND CMAKE_CUDA_FLAGS " -allow-unsupported-compiler -std=c++20")
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # It loads the driver on first use, so a program starts without one.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

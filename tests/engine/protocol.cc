@@ -119,8 +119,8 @@ std::vector<Traffic> RunProtocol(const Plot& plot, const std::vector<std::vector
   std::vector<Traffic> steps;
   for (size_t round = 0; !std::ranges::all_of(actors, &Actor::finished); ++round) {
     if (round > 2 * lines) throw Error("the ranks vote for ever");
-    const auto votes =
-        actors | std::views::transform(&Actor::Cast) | std::ranges::to<std::vector>();
+    std::vector<Vote> votes(actors.size());
+    std::ranges::transform(actors, votes.begin(), &Actor::Cast);
     const Decision decision = agreement.Decide(votes);
     if (decision.outlook != Decision::Outlook::kOpen) throw Error("the ranks are deadlocked");
     for (Actor& actor : actors) actor.Hear(decision);

@@ -31,7 +31,7 @@ def placement(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=[2, 4] if ON_CUDA else [3])
+@pytest.fixture(scope="module", params=[1, 2, 4] if ON_CUDA else [3])
 def world(request):
     return request.param
 

@@ -143,8 +143,9 @@ def _in_low_precision(case, stage, overflow):
     get_accelerator().is_fp16_supported = lambda: True
     engine = start(seeded(case.build), config(stage, case.zero, **case.config))
     if overflow:
+        factor = 1e9 if dist.get_rank() == dist.get_world_size() - 1 else 1
         for _ in range(ACCUMULATION):
-            engine.backward(engine(inputs(0), [4]).sum() * (1e9 if dist.get_rank() == 1 else 1))
+            engine.backward(engine(inputs(0), [4]).sum() * factor)
             engine.step()
     losses = take_steps(case, engine, range(case.steps))
     assert engine.skipped_steps == overflow
