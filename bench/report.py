@@ -62,7 +62,7 @@ def plot(tables: list[Table], ranks: int, path: Path) -> None:
         if bars:
             axes.bar(list(bars), list(bars.values()), 0.16, color=colour, label=engine)
     axes.set_xticks(range(len(tables)), [table.workload.replace("-", "\n", 1) for table in tables])
-    axes.set_ylabel("steps a second, as a share of the fastest")
+    axes.set_ylabel("speed, as a share of the fastest")
     axes.set_title(f"{ranks} rank(s) on {tables[0].measured_on}")
     figure.legend(loc="outside lower center", ncols=len(ENGINES), frameon=False)
     figure.savefig(path, dpi=110)

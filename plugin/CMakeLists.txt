@@ -11,6 +11,7 @@ add_library(freestep_plugin OBJECT
   observer.cc
   runtime.cc
   saved_tensors.cc
+  shard_tensors.cc
   sharded_model.cc
   sharded_parameter.cc
   tensor_memory.cc

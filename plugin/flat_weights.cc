@@ -6,24 +6,25 @@
 
 namespace freestep {
 
-FlatWeights::FlatWeights(std::shared_ptr<Runtime> runtime, at::Tensor flat, const std::string& name)
-    : runtime_(std::move(runtime)), flat_(std::move(flat)) {
-  const auto bytes = static_cast<int64_t>(flat_.nbytes());
-  const c10::Device device = runtime_->torch_device();
-  TORCH_CHECK(flat_.storage().nbytes() == flat_.nbytes() && flat_.device() == device,
-              "freestep: a group of ZeRO-2 weights shares its storage with other tensors, or is "
-              "not on ",
-              device);
-  at::Tensor values = flat_;
-  if (!runtime_->HasRoomForACopy(bytes)) {
-    values = flat_.cpu();
-    flat_.storage().set_data_ptr({nullptr, device});
+FlatWeights::FlatWeights(std::shared_ptr<Runtime> runtime, const std::vector<at::Tensor>& parts,
+                         const std::string& name)
+    : runtime_(std::move(runtime)) {
+  int64_t numel = 0;
+  at::ScalarType type = parts.at(0).scalar_type();
+  for (const at::Tensor& part : parts) {
+    numel += part.numel();
+    type = c10::promoteTypes(type, part.scalar_type());
   }
+  const int64_t bytes = numel * static_cast<int64_t>(c10::elementSize(type));
   replica_ =
       std::make_unique<Replica>(bytes / runtime_->transport().world(), name, runtime_->transport());
-  const at::Tensor moved =
-      FlatTensor(replica_->buffer(), flat_.dtype(), flat_.numel(), device).copy_(values);
-  flat_.storage().set_data_ptr(moved.storage().set_data_ptr({nullptr, device}));
+  flat_ = FlatTensor(replica_->buffer(), c10::scalarTypeToTypeMeta(type), numel,
+                     runtime_->torch_device());
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts) {
+    flat_.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part.detach());
+    offset += part.numel();
+  }
 }
 
 void FlatWeights::Publish() {

@@ -4,17 +4,22 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "engine/coordinator/replica.h"
 #include "plugin/runtime.h"
 
 namespace freestep {
 
-// One of ZeRO-2's flat groups of weights, moved to where other ranks can read it.
+// One of ZeRO-2's flat groups of weights, in a place where other ranks can read it.
 class FlatWeights {
  public:
-  // Collective. `flat` spans its storage, and all views of it move along.
-  FlatWeights(std::shared_ptr<Runtime> runtime, at::Tensor flat, const std::string& name);
+  // Collective. Concatenates `parts`, which may be on the host, and whose elements divide evenly
+  // among the ranks.
+  FlatWeights(std::shared_ptr<Runtime> runtime, const std::vector<at::Tensor>& parts,
+              const std::string& name);
+
+  const at::Tensor& flat() const { return flat_; }
 
   // As in Replica.
   void Publish();

@@ -148,7 +148,8 @@ void DefineGradients(py::module_& module) {
 
 void DefineWeights(py::module_& module) {
   py::class_<FlatWeights>(module, "FlatWeights")
-      .def(py::init<std::shared_ptr<Runtime>, at::Tensor, std::string>(), NoGil())
+      .def(py::init<std::shared_ptr<Runtime>, std::vector<at::Tensor>, std::string>(), NoGil())
+      .def_property_readonly("flat", &FlatWeights::flat)
       .def("publish", &FlatWeights::Publish, NoGil());
   py::class_<ShardedModel::Source>(module, "Source")
       .def(py::init<py::object, py::object, std::vector<int64_t>, at::Tensor>());

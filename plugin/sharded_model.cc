@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -55,9 +56,11 @@ std::shared_ptr<ShardedModel> ShardedModel::Adopt(
     const std::vector<Source>& sources, const std::vector<std::vector<ParamId>>& contiguous,
     Budget budget, const std::shared_ptr<GradientSink>& sink, const std::string& name) {
   std::shared_ptr<ShardedModel> model(new ShardedModel(std::move(runtime), std::move(layout)));
-  const bool offload = model->ChooseShardDevice(sources);
+  model->shards_ = {
+      sources | std::views::transform(&Source::shard) | std::ranges::to<std::vector>(),
+      *model->runtime_};
   model->weights_ = WithoutGil([&] {
-    return Weights::Create(model->layout_, {name, budget, contiguous, offload},
+    return Weights::Create(model->layout_, {name, budget, contiguous, model->shards_.offloaded()},
                            model->runtime_->device(), model->runtime_->transport());
   });
   for (ParamId param = 0; param < std::ssize(sources); ++param) {
@@ -67,13 +70,9 @@ std::shared_ptr<ShardedModel> ShardedModel::Adopt(
                                 [to, param](const at::Tensor& gradient) {
                                   if (to) to->Take(param, gradient);
                                 });
-    model->shards_.push_back(source.shard);
     OpenParameters()[model->params_.back().tensor().unsafeGetTensorImpl()] = {model.get(), param};
   }
-  for (const std::vector<ParamId>& run : contiguous) model->MoveShards(run);
-  for (ParamId param = 0; param < std::ssize(sources); ++param) {
-    if (!model->IsInPlace(param)) model->MoveShards({param});
-  }
+  model->shards_.MoveInto(*model->weights_, contiguous);
   model->Publish("the set-up");
   model->BindPersistent();
   return model;
@@ -96,7 +95,7 @@ void ShardedModel::Close() {
     OpenParameters().erase(parameter.tensor().unsafeGetTensorImpl());
   }
   params_.clear();
-  shards_.clear();
+  shards_ = {};
   lingering_.clear();
   lent_.clear();
   persistent_.clear();
@@ -280,9 +279,9 @@ void ShardedModel::BindPersistent() {
 }
 
 void ShardedModel::CheckShards() const {
-  for (ParamId param = 0; param < std::ssize(shards_); ++param) {
+  if (const std::optional<ParamId> moved = shards_.FindMoved()) {
     TORCH_CHECK(
-        IsInPlace(param), "freestep: the shard (ds_tensor) of ", layout_->model.params[param].name,
+        false, "freestep: the shard (ds_tensor) of ", layout_->model.params[*moved].name,
         " was moved to other memory, where other ranks cannot read it. Change it in place.");
   }
 }
@@ -298,35 +297,6 @@ std::unique_lock<std::recursive_mutex> ShardedModel::TakeTurn() {
   return lock;
 }
 
-bool ShardedModel::ChooseShardDevice(const std::vector<Source>& sources) {
-  const auto on_host = [](const Source& source) { return source.shard.is_cpu(); };
-  shard_device_ = std::ranges::any_of(sources, on_host) ? c10::kCPU : runtime_->torch_device();
-  if (shard_device_ != runtime_->torch_device()) return true;
-  int64_t bytes = 0;
-  for (const Source& source : sources) bytes += static_cast<int64_t>(source.shard.nbytes());
-  if (!runtime_->HasRoomForACopy(bytes)) {
-    for (const Source& source : sources) source.shard.set_data(source.shard.cpu());
-  }
-  return false;
-}
-
-bool ShardedModel::IsInPlace(ParamId param) const {
-  return shards_[param].numel() == 0 || shards_[param].data_ptr() == weights_->shard(param).get();
-}
-
-void ShardedModel::MoveShards(const std::vector<ParamId>& run) {
-  int64_t numel = 0;
-  for (const ParamId param : run) numel += shards_.at(param).numel();
-  const at::Tensor flat =
-      FlatTensor(weights_->shard(run.at(0)), shards_[run[0]].dtype(), numel, shard_device_);
-  int64_t offset = 0;
-  for (const ParamId param : run) {
-    at::Tensor& shard = shards_[param];
-    shard.set_data(flat.narrow(0, offset, shard.numel()).copy_(shard));
-    offset += shard.numel();
-  }
-}
-
 void ShardedModel::WriteShards(const std::vector<ParamId>& params) {
   std::vector<std::pair<ParamId, at::Tensor>> values;
   for (const ParamId param : params) {
@@ -339,12 +309,7 @@ void ShardedModel::WriteShards(const std::vector<ParamId>& params) {
   }
   const std::string reason = "a write to gathered parameters";
   Quiesce(params, reason, false);
-  for (const auto& [param, full] : values) {
-    const int64_t numel = shards_[param].numel();
-    const int64_t first = runtime_->transport().rank() * numel;
-    const at::Tensor slice = full.slice(0, first, first + numel);
-    shards_[param].narrow(0, 0, slice.numel()).copy_(slice);
-  }
+  for (const auto& [param, whole] : values) shards_.Store(param, whole);
   Publish(reason);
 }
 

@@ -15,6 +15,7 @@
 #include "engine/coordinator/weights.h"
 #include "plugin/gradient_sink.h"
 #include "plugin/runtime.h"
+#include "plugin/shard_tensors.h"
 #include "plugin/sharded_parameter.h"
 
 namespace freestep {
@@ -36,9 +37,8 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
     ParamId param;
   };
 
-  // Collective. Moves each `shard` into shared memory, those in each list of `contiguous` into one
-  // storage, and all to the host if any is there. Gradients of trainable parameters go to `sink`,
-  // and all others are dropped.
+  // Collective. Moves each `shard` as ShardTensors says. Gradients of trainable parameters go to
+  // `sink`, and all others are dropped.
   static std::shared_ptr<ShardedModel> Adopt(
       std::shared_ptr<Runtime> runtime, std::shared_ptr<const Layout> layout,
       const std::vector<Source>& sources, const std::vector<std::vector<ParamId>>& contiguous,
@@ -107,10 +107,6 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   Weights& weights();
   // A fetch may give up the GIL while it waits for other ranks. This keeps other threads out.
   std::unique_lock<std::recursive_mutex> TakeTurn();
-  // Also makes room there. True if the shards are offloaded.
-  bool ChooseShardDevice(const std::vector<Source>& sources);
-  bool IsInPlace(ParamId param) const;
-  void MoveShards(const std::vector<ParamId>& run);
   void WriteShards(const std::vector<ParamId>& params);
   void NotePass(bool outermost_call);
   void Hold(BlockId block);
@@ -127,8 +123,7 @@ class ShardedModel : public std::enable_shared_from_this<ShardedModel> {
   std::unique_ptr<Weights> weights_;  // null once closed
   std::recursive_mutex turn_;
   std::deque<ShardedParameter> params_;
-  std::vector<at::Tensor> shards_;
-  c10::Device shard_device_ = c10::kCPU;
+  ShardTensors shards_;
   std::vector<bool> gathered_;       // by parameter
   std::vector<int> not_gathered_;    // by block
   std::vector<Call> calls_;          // innermost last

@@ -10,7 +10,7 @@ namespace {
 
 // So much would not stay in the cache anyway. memcpy sees only one piece of it, and bypasses the
 // cache from a size that a virtual machine can put at hundreds of MiB.
-constexpr int64_t kStreamingBytes = int64_t{16} << 20;
+constexpr int64_t kStreamingBytes = int64_t{8} << 20;
 
 class PastEvent : public Event {
  public:

@@ -79,6 +79,8 @@ def _with_little_room():
         train_sharded(ROUTED, 3)
         torch.cuda.empty_cache()
         _ballast = torch.empty(torch.cuda.mem_get_info()[0] - 200 * 2**20, dtype=torch.uint8, device=ranks.device)
+    # ZeRO-2 goes by this.
+    get_accelerator().available_memory = lambda *_: 0
     return [train_sharded(ROUTED, stage) for stage in (2, 3)]
 
 

@@ -14,6 +14,7 @@ from deepspeed.runtime.zero import stage3 as stock_stage3
 
 from freestep import runtime
 from freestep.adapters import comm, statistics, support, versions
+from freestep.adapters.optimizer import huge_pages
 from freestep.adapters.parameter_offload import ParameterOffload
 from freestep.adapters.stage2 import Stage2Optimizer
 from freestep.adapters.stage3 import Stage3Optimizer
@@ -69,6 +70,7 @@ class Engine(stock.DeepSpeedEngine):
         with (
             mock.patch.multiple(stock, DeepSpeedZeroOptimizer=stage2, DeepSpeedZeRoOffload=inference),
             mock.patch.multiple(stock_stage3, DeepSpeedZeroOptimizer_Stage3=stage3),
+            huge_pages(),
         ):
             result = super()._configure_zero_optimizer(optimizer)
         if self.device.type == "cuda":

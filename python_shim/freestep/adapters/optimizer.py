@@ -1,5 +1,7 @@
 """What the ZeRO-2 and ZeRO-3 optimizers do alike on freestep."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,6 +9,16 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
 from freestep.native import native
 from freestep.runtime import Seat
+
+
+@contextlib.contextmanager
+def huge_pages() -> Iterator[None]:
+    """For code that makes CPU tensors as large as a partition."""
+    native.advise_huge_pages(True)
+    try:
+        yield
+    finally:
+        native.advise_huge_pages(False)
 
 
 def _norm(flat: torch.Tensor) -> torch.Tensor:
@@ -39,11 +51,8 @@ class Optimizer(ZeROOptimizer):
         """`step` does it, however the boundary was declared."""
 
     def _optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        native.advise_huge_pages(True)
-        try:
+        with huge_pages():
             super()._optimizer_step(*args, **kwargs)
-        finally:
-            native.advise_huge_pages(False)
 
     def get_grad_norm_direct(self, gradients: list[torch.Tensor], params: list[Any], **options: Any) -> Any:
         """In a step, `gradients` is one flat tensor."""

@@ -29,17 +29,13 @@ _REPLACED = {
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": """all_gather_dp_groups averaged_gradients
         create_gradient_handling_hooks|create_reduce_and_remove_grad_hooks _grad_acc_hooks bit16_groups_flat
         round_robin_bit16_groups partition_size params_in_partition single_partition_of_fp32_groups _optimizer_step
-        get_grad_norm_direct complete_grad_norm_calculation_for_cpu_offload has_overflow local_overflow cpu_offload""",
+        get_grad_norm_direct complete_grad_norm_calculation_for_cpu_offload has_overflow local_overflow cpu_offload
+        flatten_dense_tensors_aligned flatten initialize_optimizer_states reset_cpu_buffers""",
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """setup_zero_stage3_hooks forward_hooks
         _register_deepspeed_module persistent_parameters _max_available_parameters_in_numel _prefetch_bucket_sz""",
     "deepspeed.runtime.zero.partition_parameters:Init": """_all_gather _partition all_gather_coalesced ds_tensor
         ds_status ds_shape ds_numel""",
 }
-
-
-def _code_of(module: str) -> Any:
-    loader: Any = sys.modules[module].__loader__
-    return loader.get_code(module)
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -49,6 +45,13 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
+@functools.cache
+def _names_in(module: str) -> frozenset[str]:
+    """Decorators hide the code of methods, so it comes from the module's file."""
+    loader: Any = sys.modules[module].__loader__
+    return frozenset(_names(loader.get_code(module)))
+
+
 def _missing(seams: dict[str, str]) -> Iterator[str]:
     for path, wanted in seams.items():
         try:
@@ -56,9 +59,8 @@ def _missing(seams: dict[str, str]) -> Iterator[str]:
         except (ImportError, AttributeError):
             yield path
             continue
-        # Decorators hide the code of methods, so it comes from the modules' files.
         modules = {base.__module__ for base in owner.__mro__ if base.__module__.startswith("deepspeed.")}
-        used = {name for module in modules for name in _names(_code_of(module))}
+        used = frozenset().union(*map(_names_in, modules))
         yield from (f"{owner.__name__}.{name}" for name in wanted.split() if used.isdisjoint(name.split("|")))
 
 

@@ -28,11 +28,12 @@ def _refuse_to_save(*_: Any) -> None:
 class Stage2Optimizer(Optimizer, versions.Stage2):
     def __init__(self, seat: Seat, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._seat, self._module = seat, module
-        super().__init__(*args, **kwargs)
+        self._weights: list[native.FlatWeights] = []
+        with mock.patch.object(self, "flatten_dense_tensors_aligned", self._flatten_weights):
+            super().__init__(*args, **kwargs)
         # With this, stock would allocate a bucket.
         self.contiguous_gradients = False
         self._drop_master_gradients()
-        self._weights = [native.FlatWeights(seat.runtime, flat, seat.name) for flat in self.bit16_groups_flat]
         for group, (params, offsets) in enumerate(zip(self.round_robin_bit16_groups, self.offsets, strict=True)):
             for param, offset in zip(params, offsets, strict=True):
                 # Weakly, or a model would keep its optimizer alive after `destroy`.
@@ -40,10 +41,20 @@ class Stage2Optimizer(Optimizer, versions.Stage2):
                 param.get_full_hp_grad = functools.partial(Stage2Optimizer._get_full_grad, *at)
                 param.set_full_hp_grad = functools.partial(Stage2Optimizer._set_full_grad, *at)
 
-    def flatten_dense_tensors_aligned(self, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        """A group of one would be a view of that parameter, whose storage may hold other tensors."""
-        flat = super().flatten_dense_tensors_aligned(tensors, *args, **kwargs)
-        return flat.clone() if len(tensors) == 1 else flat
+    def _flatten_weights(self, *args: Any, **kwargs: Any) -> Any:
+        """Stock pads a group, and freestep concatenates it."""
+
+        def concatenate(parts: list[torch.Tensor]) -> torch.Tensor:
+            self._weights.append(native.FlatWeights(self._seat.runtime, parts, self._seat.name))
+            return self._weights[-1].flat
+
+        with mock.patch.object(self, "flatten", concatenate):
+            return super().flatten_dense_tensors_aligned(*args, **kwargs)
+
+    def initialize_optimizer_states(self) -> None:
+        """Without the gradient that stock would allocate for each group."""
+        with mock.patch.object(self, "bit16_groups", []):
+            super().initialize_optimizer_states()
 
     def create_gradient_handling_hooks(self) -> None:
         trainable = list(itertools.chain.from_iterable(self.bit16_groups))
