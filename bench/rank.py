@@ -1,6 +1,7 @@
 """One rank of one measurement. bench.train starts it."""
 
 import contextlib
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> di
     work, figures = WORKLOADS[job.workload], {}
 
     def timed(name: str, call: Any, *args: Any) -> Any:
+        # A full collection takes as long as some of these calls, and would fall on any of them.
+        gc.collect()
         start = meters.clock()
         result = call(*args)
         figures[f"{name} ms"] = 1000 * (meters.clock() - start)

@@ -18,6 +18,36 @@ from toys import ROUTED, Routed, inputs, routed_loss
 from training import assert_like_plain, config, seeded, start, take_steps, weights
 
 
+def _assorted(seed):
+    """More than a bucket of the broadcast, with frozen and integer parameters."""
+    torch.manual_seed(seed)
+    model = ROUTED.build()
+    model.large = torch.nn.Parameter(torch.rand(600, 600))
+    model.codes = torch.nn.Parameter(torch.randint(99, (9,), dtype=torch.uint8), requires_grad=False)
+    return model
+
+
+def _started_apart():
+    model = _assorted(dist.get_rank())
+    # As on a GPU without room for a second copy.
+    deepspeed.get_accelerator().available_memory = lambda *_: 0
+    return weights(start(model, config(2)).module)
+
+
+def test_all_ranks_start_from_the_weights_of_rank_0():
+    for result in ranks.run(2, _started_apart):
+        torch.testing.assert_close(result, weights(_assorted(0)), rtol=0, atol=0)
+
+
+def _listed_twice():
+    with pytest.raises(AssertionError, match=r"layers\.0\.gain occurs multiple times"):
+        start(seeded(Routed), config(), lambda params: torch.optim.SGD([*params, params[0]]))
+
+
+def test_a_parameter_that_the_optimizer_lists_twice_is_named():
+    ranks.run(1, _listed_twice)
+
+
 def distillation_loss(teacher, forward, model, key):
     with torch.no_grad():
         target = teacher(inputs(key), [key % 4] * (key % 3))

@@ -21,6 +21,7 @@ from freestep.adapters.stage3 import Stage3Optimizer
 from freestep.config import ConfigError, read_options
 
 ACTIVE: weakref.WeakSet[Any] = weakref.WeakSet()
+_BROADCAST_BYTES = 2**20
 
 
 def take_over(engine: Any, config: Any, arguments: dict[str, Any], construct: Callable[[], None]) -> None:
@@ -88,6 +89,22 @@ class Engine(stock.DeepSpeedEngine):
                 flush=True,
             )
         return result
+
+    def _broadcast_model(self) -> None:
+        """In buckets. Stock sends each parameter on its own, and waits for it."""
+        tensors: list[torch.Tensor] = []
+        with mock.patch.object(stock.dist, "broadcast", lambda tensor, *_, **__: tensors.append(tensor)):
+            super()._broadcast_model()
+        if tensors:
+            # The watchdog sees this wait, and not those inside torch.
+            dist.barrier(self.seq_data_parallel_group)
+            torch._C._distributed_c10d._broadcast_coalesced(self.seq_data_parallel_group, tensors, _BROADCAST_BYTES, 0)
+
+    def _check_for_duplicates(self, optimizer: Any) -> None:
+        """Stock's search takes quadratic time, so it runs only to name one."""
+        params = [id(param) for group in optimizer.param_groups for param in group["params"]]
+        if len(set(params)) < len(params):
+            super()._check_for_duplicates(optimizer)
 
     def destroy(self) -> None:
         ACTIVE.discard(self)
