@@ -77,13 +77,14 @@ def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> di
     config = engines.ds_config(job.engine, work, job.width, model.num_parameters(), model.dtype)
     pretrained: Any = models.llama(job.width, job.depth)
     pretrained.to(model.dtype).save_pretrained(folder / "model")
+    # While this lives, transformers shards under ZeRO-3 as it loads.
+    sharding = None if job.engine in ("fsdp2", "floor") else HfDeepSpeedConfig(config)
+    timed("from_pretrained", type(pretrained).from_pretrained, folder / "model")
+    del sharding
     engine = timed("initialize", engines.start, job.engine, model, work, job.width)
     timed("first step", engine.run, _steps(job, 1, device), lambda: None)
     timed("save", engine.save, folder)
     timed("load", engine.load, folder)
-    # While this lives, transformers shards under ZeRO-3 as it loads.
-    _sharding = HfDeepSpeedConfig(config) if isinstance(engine, engines.DeepSpeed) else None
-    timed("from_pretrained", type(pretrained).from_pretrained, folder / "model")
     return figures
 
 
