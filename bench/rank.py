@@ -67,8 +67,6 @@ def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> di
     work, figures = WORKLOADS[job.workload], {}
 
     def timed(name: str, call: Any, *args: Any) -> Any:
-        # A full collection takes as long as some of these calls, and would fall on any of them.
-        gc.collect()
         start = meters.clock()
         result = call(*args)
         figures[f"{name} ms"] = 1000 * (meters.clock() - start)
@@ -83,6 +81,8 @@ def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> di
     del sharding
     engine = timed("initialize", engines.start, job.engine, model, work, job.width)
     timed("first step", engine.run, _steps(job, 1, device), lambda: None)
+    # On a virtual machine, the first touch of the page cache takes longer than the rest of a save.
+    engine.save(folder)
     timed("save", engine.save, folder)
     timed("load", engine.load, folder)
     return figures
@@ -102,6 +102,8 @@ def main(rank: int, job: Job, folder: Path) -> None:
         model: Any = work.build(job.width, job.depth).train(work.new_tokens == 0)
     dtype = job.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     model.to(getattr(torch, dtype))
+    # A full collection of all that was imported takes as long as a step, and would fall on any engine by chance.
+    gc.freeze()
     figures = _time_set_up(job, model, device, folder) if job.set_up else _time_steps(job, model, device)
     if rank == 0:
         (folder / "result").write_text(json.dumps([figures, f"{device.type}, {dist.get_backend()}, {dtype}"]))

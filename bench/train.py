@@ -18,7 +18,7 @@ from deepspeed import get_accelerator
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from bench import rank, report
-from bench.engines import ENGINES, can_run
+from bench.engines import ENGINES, PEERS, can_run
 from bench.workloads import WORKLOADS
 from freestep.cli import positive
 
@@ -32,12 +32,16 @@ _SLOW_IMPORTS = [
 ]
 
 
-def run(job: rank.Job) -> report.Result:
+def run(job: rank.Job) -> report.Result | None:
+    """None if a peer fails, as they do on some models."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
             start_processes(rank.main, (job, folder), job.ranks, start_method="forkserver")
         except ProcessException as error:
+            if job.engine in PEERS:
+                print(f"{job.workload} failed on {job.engine}: {str(error).strip().splitlines()[-1]}", flush=True)
+                return None
             logs = "".join(log.read_text(errors="replace") for log in folder.glob("*.log"))
             sys.exit(f"{logs}{error}\n{job.workload} failed on {job.engine}")
         figures, on = json.loads((folder / "result").read_text())
@@ -77,12 +81,14 @@ def main() -> None:
         if not engines or (args.set_up and work.through_trainer):
             continue
         width, depth = work.size or (args.width, args.depth)
-        runs: dict[str, list[report.Result]] = {engine: [] for engine in engines}
+        runs: dict[str, list[report.Result]] = {}
         for engine in engines * args.rounds:
             job = rank.Job(name, engine, args.ranks, width, depth, args.scale, args.steps, args.dtype, args.set_up)
-            runs[engine].append(run(job))
-        tables.append(report.Table.of(name, runs))
-        print(tables[-1], flush=True)
+            if result := run(job):
+                runs.setdefault(engine, []).append(result)
+        if runs:
+            tables.append(report.Table.of(name, runs))
+            print(tables[-1], flush=True)
     if args.plot and tables:
         report.plot(tables, args.ranks, args.plot)
 
