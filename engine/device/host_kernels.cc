@@ -37,24 +37,34 @@ HWY_INLINE auto LoadAsFloat(Tag tag, const hwy::float16_t* from) {
   return hn::IfThenElse(overflowed, hn::Mul(value, infinity), value);
 }
 
-// Adds whole vectors from element `at` on, and returns where it stopped.
-template <class Element, class Tag>
-HWY_INLINE int64_t AddVectors(Tag tag, const AddOp& op, int64_t at) {
-  const auto* from = reinterpret_cast<const Element*>(op.from);
-  float* to = op.to;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
-  const auto scale = hn::Set(tag, op.scale);
-  for (const int64_t last = op.count - lanes; at <= last; at += lanes) {
-    const auto sum = hn::MulAdd(LoadAsFloat(tag, from + at), scale, hn::LoadU(tag, to + at));
-    hn::StoreU(sum, tag, to + at);
+constexpr int64_t kLineBytes = 64;
+
+// Visits [0, count) in steps of `lanes`, up to the remainder whose start it returns. One core reads
+// memory faster along several strands than along one, so it takes a cache line from each in turn.
+template <class Visit>
+HWY_INLINE int64_t Interleave(int64_t count, int64_t line, int64_t lanes, Visit visit) {
+  constexpr int64_t kStrands = 4;
+  const int64_t length = count / (kStrands * line) * line;
+  for (int64_t at = 0; at < length; at += line) {
+    for (int64_t strand = 0; strand < kStrands; ++strand) {
+      for (int64_t lane = 0; lane < line; lane += lanes) visit(strand * length + at + lane);
+    }
   }
-  return at;
+  return kStrands * length;
 }
 
 template <class Element>
 void AddAll(const AddOp& op) {
-  const int64_t tail = AddVectors<Element>(hn::ScalableTag<float>(), op, 0);
-  AddVectors<Element>(hn::CappedTag<float, 1>(), op, tail);
+  constexpr int64_t kLine = kLineBytes / sizeof(float);
+  const auto add = [from = reinterpret_cast<const Element*>(op.from), to = op.to, scale = op.scale](
+                       auto tag, int64_t at) HWY_ATTR {
+    const auto value = LoadAsFloat(tag, from + at);
+    hn::StoreU(hn::MulAdd(value, hn::Set(tag, scale), hn::LoadU(tag, to + at)), tag, to + at);
+  };
+  const hn::CappedTag<float, kLine> tag;
+  const int64_t tail = Interleave(op.count, kLine, static_cast<int64_t>(hn::Lanes(tag)),
+                                  [&](int64_t at) HWY_ATTR { add(tag, at); });
+  for (int64_t at = tail; at < op.count; ++at) add(hn::CappedTag<float, 1>(), at);
 }
 
 void Add(const AddOp& op) {
@@ -71,18 +81,29 @@ void Add(const AddOp& op) {
   }
 }
 
-void StreamingCopy(const CopyOp& op) {
-  const hn::ScalableTag<uint8_t> tag;
-  const auto* from = reinterpret_cast<const uint8_t*>(op.from);
-  auto* to = reinterpret_cast<uint8_t*>(op.to);
-  const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
-  auto at = std::min(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % lanes), op.bytes);
-  std::memcpy(to, from, at);
-  for (const int64_t last = op.bytes - lanes; at <= last; at += lanes) {
-    hn::Stream(hn::LoadU(tag, from + at), tag, to + at);
-  }
-  hwy::FlushStream();
-  std::memcpy(to + at, from + at, op.bytes - at);
+template <bool kBypassCache>
+void CopyAll(const CopyOp& op) {
+  const hn::CappedTag<uint8_t, kLineBytes> tag;
+  const auto head =
+      std::min(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(op.to) % kLineBytes), op.bytes);
+  std::memcpy(op.to, op.from, head);
+  const auto* from = reinterpret_cast<const uint8_t*>(op.from) + head;
+  auto* to = reinterpret_cast<uint8_t*>(op.to) + head;
+  const auto copy = [=](int64_t at) HWY_ATTR {
+    if constexpr (kBypassCache) {
+      hn::Stream(hn::LoadU(tag, from + at), tag, to + at);
+    } else {
+      hn::Store(hn::LoadU(tag, from + at), tag, to + at);
+    }
+  };
+  const int64_t rest = op.bytes - head;
+  const int64_t tail = Interleave(rest, kLineBytes, static_cast<int64_t>(hn::Lanes(tag)), copy);
+  if constexpr (kBypassCache) hwy::FlushStream();
+  std::memcpy(to + tail, from + tail, rest - tail);
+}
+
+void Copy(const CopyOp& op, bool bypass_cache) {
+  (bypass_cache ? CopyAll<true> : CopyAll<false>)(op);
 }
 
 }  // namespace
@@ -93,9 +114,11 @@ HWY_AFTER_NAMESPACE();
 namespace freestep {
 
 HWY_EXPORT(Add);
-HWY_EXPORT(StreamingCopy);
+HWY_EXPORT(Copy);
 
-void StreamOnHost(const CopyOp& op) { HWY_DYNAMIC_DISPATCH(StreamingCopy)(op); }
+void CopyOnHost(const CopyOp& op, bool bypass_cache) {
+  HWY_DYNAMIC_DISPATCH(Copy)(op, bypass_cache);
+}
 
 void AddOnHost(const AddOp& op) { HWY_DYNAMIC_DISPATCH(Add)(op); }
 

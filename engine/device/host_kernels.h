@@ -7,8 +7,7 @@ namespace freestep {
 // These run `op` on the calling thread, with the widest vectors that this processor has. Any count
 // and any element-aligned address will do.
 
-// Its writes bypass the cache.
-void StreamOnHost(const CopyOp& op);
+void CopyOnHost(const CopyOp& op, bool bypass_cache);
 // Infinities and NaNs never become finite.
 void AddOnHost(const AddOp& op);
 

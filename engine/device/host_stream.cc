@@ -8,8 +8,7 @@
 namespace freestep {
 namespace {
 
-// So much would not stay in the cache anyway. memcpy sees only one piece of it, and bypasses the
-// cache from a size that a virtual machine can put at hundreds of MiB.
+// So much would not stay in the cache anyway.
 constexpr int64_t kStreamingBytes = int64_t{8} << 20;
 
 class PastEvent : public Event {
@@ -33,8 +32,7 @@ void HostStream::Launch(std::vector<Op> ops, Kernel kernel) {
 void HostStream::Copy(std::vector<CopyOp> ops) {
   int64_t bytes = 0;
   for (const CopyOp& op : ops) bytes += op.bytes;
-  if (bytes >= kStreamingBytes) return Launch(std::move(ops), StreamOnHost);
-  Launch(std::move(ops), [](const CopyOp& op) { std::memcpy(op.to, op.from, op.bytes); });
+  Launch(std::move(ops), [bytes](const CopyOp& op) { CopyOnHost(op, bytes >= kStreamingBytes); });
 }
 
 void HostStream::Add(std::vector<AddOp> ops) { Launch(std::move(ops), AddOnHost); }

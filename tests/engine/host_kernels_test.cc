@@ -80,11 +80,14 @@ TEST_P(HostKernels, StreamsExactlyTheGivenRange) {
   for (int bytes = 0; bytes < 300; ++bytes) {
     for (int target = 0; target < 64; ++target) {
       const int source = (bytes + target) % 7;
-      std::string to(from.size(), 0);
-      std::string expected = to;
+      std::string expected(from.size(), 0);
       expected.replace(target, bytes, from, source, bytes);
-      StreamOnHost({Bytes(&from[source]), reinterpret_cast<std::byte*>(&to[target]), bytes});
-      ASSERT_EQ(to, expected) << bytes << " at " << target;
+      for (const bool bypass_cache : {false, true}) {
+        std::string to(from.size(), 0);
+        CopyOnHost({Bytes(&from[source]), reinterpret_cast<std::byte*>(&to[target]), bytes},
+                   bypass_cache);
+        ASSERT_EQ(to, expected) << bytes << " at " << target;
+      }
     }
   }
 }
