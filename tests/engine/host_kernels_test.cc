@@ -56,7 +56,7 @@ TEST_P(HostKernels, ConvertsEverySixteenBitValue) {
 
 template <class Element>
 void CheckEveryLengthAndOffset(DType dtype, Element three) {
-  for (int count = 0; count < 70; ++count) {
+  for (int count = 0; count < 200; ++count) {
     for (int offset = 0; offset < 3; ++offset) {
       const std::vector<Element> from(offset + count, three);
       std::vector<float> sums(1 + count + 20, 10);
@@ -74,10 +74,10 @@ TEST_P(HostKernels, ScalesAndAddsExactlyTheGivenRange) {
   CheckEveryLengthAndOffset<uint16_t>(DType::kFloat16, 0x4200);
 }
 
-TEST_P(HostKernels, StreamsExactlyTheGivenRange) {
-  std::string from(400, 0);
+TEST_P(HostKernels, CopiesExactlyTheGivenRange) {
+  std::string from(900, 0);
   std::ranges::generate(from, [at = 0]() mutable { return static_cast<char>(1 + at++ % 113); });
-  for (int bytes = 0; bytes < 300; ++bytes) {
+  for (int bytes = 0; bytes < 800; ++bytes) {
     for (int target = 0; target < 64; ++target) {
       const int source = (bytes + target) % 7;
       std::string expected(from.size(), 0);
