@@ -41,9 +41,8 @@ constexpr int64_t kLineBytes = 64;
 
 // Visits [0, count) in steps of `lanes`, up to the remainder whose start it returns. One core reads
 // memory faster along several strands than along one, so it takes a cache line from each in turn.
-template <class Visit>
+template <int64_t kStrands = 4, class Visit>
 HWY_INLINE int64_t Interleave(int64_t count, int64_t line, int64_t lanes, Visit visit) {
-  constexpr int64_t kStrands = 4;
   const int64_t length = count / (kStrands * line) * line;
   for (int64_t at = 0; at < length; at += line) {
     for (int64_t strand = 0; strand < kStrands; ++strand) {
@@ -97,7 +96,10 @@ void CopyAll(const CopyOp& op) {
     }
   };
   const int64_t rest = op.bytes - head;
-  const int64_t tail = Interleave(rest, kLineBytes, static_cast<int64_t>(hn::Lanes(tag)), copy);
+  // Stores that bypass the cache are several times slower along more than one strand.
+  constexpr int64_t kStrands = kBypassCache ? 1 : 4;
+  const int64_t tail =
+      Interleave<kStrands>(rest, kLineBytes, static_cast<int64_t>(hn::Lanes(tag)), copy);
   if constexpr (kBypassCache) hwy::FlushStream();
   std::memcpy(to + tail, from + tail, rest - tail);
 }
