@@ -9,22 +9,15 @@ namespace freestep {
 FlatWeights::FlatWeights(std::shared_ptr<Runtime> runtime, const std::vector<at::Tensor>& parts,
                          const std::string& name)
     : runtime_(std::move(runtime)) {
-  int64_t numel = 0;
+  const int64_t numel = NumelOf(parts);
   at::ScalarType type = parts.at(0).scalar_type();
-  for (const at::Tensor& part : parts) {
-    numel += part.numel();
-    type = c10::promoteTypes(type, part.scalar_type());
-  }
+  for (const at::Tensor& part : parts) type = c10::promoteTypes(type, part.scalar_type());
   const int64_t bytes = numel * static_cast<int64_t>(c10::elementSize(type));
   replica_ =
       std::make_unique<Replica>(bytes / runtime_->transport().world(), name, runtime_->transport());
   flat_ = FlatTensor(replica_->buffer(), c10::scalarTypeToTypeMeta(type), numel,
                      runtime_->torch_device());
-  int64_t offset = 0;
-  for (const at::Tensor& part : parts) {
-    flat_.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part.detach());
-    offset += part.numel();
-  }
+  Concatenate(parts, flat_);
 }
 
 void FlatWeights::Publish() {

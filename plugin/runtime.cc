@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <utility>
 
-#include "engine/device/accelerator.h"
 #include "engine/transport/collective/collective_transport.h"
 #include "engine/transport/peer_probe.h"
 #include "plugin/devices.h"
@@ -99,12 +98,6 @@ void Runtime::EndScript(const std::optional<std::string>& exception) {
   if (transport == nullptr) return;
   if (!exception) return transport->Leave();
   transport->Abandon(absl::StrCat("rank ", transport->rank(), " raised ", *exception));
-}
-
-bool Runtime::HasRoomForACopy(int64_t bytes) {
-  constexpr int64_t kMargin = int64_t{256} << 20;
-  Accelerator* accelerator = device_->accelerator();
-  return accelerator == nullptr || accelerator->FreeBytes() >= bytes + kMargin;
 }
 
 }  // namespace freestep

@@ -2,7 +2,6 @@
 
 #include <c10/core/Device.h>
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,9 +39,6 @@ class Runtime {
   c10::Device torch_device() const { return torch_device_; }
   Device& device() { return *device_; }
   Transport& transport() { return *transport_; }
-
-  // False if weights of this size must wait in host memory while their new home is allocated.
-  bool HasRoomForACopy(int64_t bytes);
 
   // Call it without the GIL as the script ends, with the exception if it has raised one. Under the
   // collective transport, a rank that has ended well serves the others until they end too.

@@ -1,11 +1,22 @@
 #include "plugin/shard_tensors.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
+#include "engine/device/accelerator.h"
 #include "plugin/tensor_memory.h"
 
 namespace freestep {
+namespace {
+
+bool HasRoomFor(int64_t bytes, Device& device) {
+  constexpr int64_t kMargin = int64_t{256} << 20;
+  Accelerator* accelerator = device.accelerator();
+  return accelerator == nullptr || accelerator->FreeBytes() >= bytes + kMargin;
+}
+
+}  // namespace
 
 ShardTensors::ShardTensors(std::vector<at::Tensor> shards, Runtime& runtime)
     : shards_(std::move(shards)),
@@ -16,7 +27,7 @@ ShardTensors::ShardTensors(std::vector<at::Tensor> shards, Runtime& runtime)
       rank_(runtime.transport().rank()) {
   int64_t bytes = 0;
   for (const at::Tensor& shard : shards_) bytes += static_cast<int64_t>(shard.nbytes());
-  if (offloaded_ || runtime.HasRoomForACopy(bytes)) return;
+  if (offloaded_ || HasRoomFor(bytes, runtime.device())) return;
   for (const at::Tensor& shard : shards_) shard.set_data(shard.cpu());
 }
 
@@ -42,16 +53,14 @@ void ShardTensors::Store(ParamId param, const at::Tensor& whole) {
 }
 
 void ShardTensors::MoveRun(const Weights& weights, const std::vector<ParamId>& run) {
-  int64_t numel = 0;
-  for (const ParamId param : run) numel += shards_.at(param).numel();
+  const auto shards = run |
+                      std::views::transform([&](ParamId param) { return shards_.at(param); }) |
+                      std::ranges::to<std::vector>();
   const at::Tensor flat =
-      FlatTensor(weights.shard(run.at(0)), shards_[run[0]].dtype(), numel, device_);
-  int64_t offset = 0;
-  for (const ParamId param : run) {
-    const at::Tensor& shard = shards_[param];
-    shard.set_data(flat.narrow(0, offset, shard.numel()).copy_(shard));
+      FlatTensor(weights.shard(run.at(0)), shards[0].dtype(), NumelOf(shards), device_);
+  for (const auto& [param, copy] : std::views::zip(run, Concatenate(shards, flat))) {
+    shards_[param].set_data(copy);
     places_[param] = weights.shard(param).get();
-    offset += shard.numel();
   }
 }
 

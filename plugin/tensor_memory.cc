@@ -2,6 +2,9 @@
 
 #include <c10/util/strides.h>
 
+#include <algorithm>
+#include <functional>
+#include <ranges>
 #include <utility>
 
 namespace freestep {
@@ -61,6 +64,20 @@ at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel, c10:
   const int64_t bytes = numel * static_cast<int64_t>(dtype.itemsize());
   return View::Contiguous(dtype, numel, 0)
       .On(OwningStorage(data, bytes, device, std::move(buffer)));
+}
+
+int64_t NumelOf(at::TensorList tensors) {
+  return std::ranges::fold_left(tensors | std::views::transform(&at::Tensor::numel), int64_t{0},
+                                std::plus());
+}
+
+std::vector<at::Tensor> Concatenate(at::TensorList parts, const at::Tensor& flat) {
+  std::vector<at::Tensor> copies;
+  for (int64_t offset = 0; const at::Tensor& part : parts) {
+    copies.push_back(flat.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part.detach()));
+    offset += part.numel();
+  }
+  return copies;
 }
 
 Buffer BufferOf(const at::Tensor& tensor) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "engine/device/device.h"
 #include "engine/layout/units.h"
@@ -44,6 +45,11 @@ struct View {
 // A one-dimensional tensor with a storage of exactly its own size, since torch.save writes
 // storages.
 at::Tensor FlatTensor(Buffer buffer, caffe2::TypeMeta dtype, int64_t numel, c10::Device device);
+
+int64_t NumelOf(at::TensorList tensors);
+
+// Copies `parts`, from any device, back to back into `flat`. Returns a view of each copy.
+std::vector<at::Tensor> Concatenate(at::TensorList parts, const at::Tensor& flat);
 
 // Zero for an inference tensor, which counts no changes.
 inline uint32_t VersionOf(const c10::VariableVersion& counter) {

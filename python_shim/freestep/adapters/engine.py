@@ -18,20 +18,22 @@ from freestep.adapters.optimizer import huge_pages
 from freestep.adapters.parameter_offload import ParameterOffload
 from freestep.adapters.stage2 import Stage2Optimizer
 from freestep.adapters.stage3 import Stage3Optimizer
-from freestep.config import ConfigError, read_options
+from freestep.config import ConfigError, Options
 
 ACTIVE: weakref.WeakSet[Any] = weakref.WeakSet()
 _BROADCAST_BYTES = 2**20
 
 
-def take_over(engine: Any, config: Any, arguments: dict[str, Any], construct: Callable[[], None]) -> None:
+def take_over(engine: Any, options: Options, arguments: dict[str, Any], construct: Callable[[], None]) -> None:
     """Turns `engine` into one that runs on freestep, and then runs its constructor."""
+    config = arguments["config_class"]
     # Trainers make a reference model's engine from the policy's config, with stage 0 unless it was 3.
     # It shards nothing and has no gradients, so there is nothing to replace.
     if config.zero_optimization_stage == 0 and arguments.get("optimizer") is None and config.optimizer_name is None:
         return construct()
     support.check(config, arguments)
     engine.__class__ = _engine_class(engine.__class__)
+    engine.__dict__["_options"] = options
     construct()
     if engine not in ACTIVE:
         made = type(engine.optimizer).__name__
@@ -63,7 +65,7 @@ class Engine(stock.DeepSpeedEngine):
 
     def _configure_zero_optimizer(self, optimizer: Any) -> Any:
         support.check_built(self, optimizer)
-        seat = runtime.join(self.device, read_options(self._config._param_dict))
+        seat = runtime.join(self.device, self._options)
         comm.unlink_all_reduce_buffer()
         stage2 = functools.partial(Stage2Optimizer, seat, self.module)
         stage3 = functools.partial(Stage3Optimizer, seat)

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
+from torch._dynamo.decorators import skip
 
 from freestep import saved_tensors
 from freestep.adapters import versions, zero_init
@@ -112,8 +112,8 @@ class ParameterOffload(DeepSpeedZeRoOffload):
 
     def _hook(self, site: int, module: nn.Module) -> None:
         enter, leave = self.sharded.enter, self.sharded.exit
-        before = torch.compiler.disable(lambda *_: enter(site))
-        after = torch.compiler.disable(lambda *_: leave(site))
+        # torch.compile runs these as they are. Unlike `torch.compiler.disable`, this costs nothing at each call.
+        before, after = skip(lambda *_: enter(site)), skip(lambda *_: leave(site))
         self.forward_hooks.append(module.register_forward_pre_hook(before, prepend=True))
         self.forward_hooks.append(module.register_forward_hook(after, always_call=True))
 

@@ -48,7 +48,7 @@ def _switch_engines() -> None:
         if options.mode == "train":
             from freestep.adapters import engine
 
-            engine.take_over(self, ds_config, arguments, construct)
+            engine.take_over(self, options, arguments, construct)
         else:
             construct()
         if options.watchdog:

@@ -26,7 +26,7 @@ class _Pass:
 
 def _entered(name: str, always: bool, *_: Any) -> None:
     # Evaluation on some ranks alone is no divergence, except that stock ZeRO-3 cannot bear it.
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         native.enter_unit(name, (always or _Pass.training) and not _Pass.backward)
 
 
