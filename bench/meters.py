@@ -1,6 +1,7 @@
 """Time and memory, as all ranks of a job see them together."""
 
 import contextlib
+import mmap
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,13 @@ def clock() -> float:
     get_accelerator().synchronize()
     dist.barrier()
     return time.perf_counter()
+
+
+def warm_memory(size: int) -> None:
+    """A hypervisor may take free huge pages back, and their next touch then costs over ten times as much."""
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
 
 
 def _bytes_in_use(device: torch.device) -> int:

@@ -65,8 +65,10 @@ def _time_steps(job: Job, model: Any, device: torch.device) -> dict[str, float]:
 def _time_set_up(job: Job, model: Any, device: torch.device, folder: Path) -> dict[str, float]:
     """`from_pretrained` loads a Llama, whatever the workload."""
     work, figures = WORKLOADS[job.workload], {}
+    room = 4 * sum(param.nbytes for param in model.parameters())
 
     def timed(name: str, call: Any, *args: Any) -> Any:
+        meters.warm_memory(room)
         start = meters.clock()
         result = call(*args)
         figures[f"{name} ms"] = 1000 * (meters.clock() - start)
