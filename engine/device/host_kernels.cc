@@ -38,10 +38,13 @@ HWY_INLINE auto LoadAsFloat(Tag tag, const hwy::float16_t* from) {
 }
 
 constexpr int64_t kLineBytes = 64;
+// A core with narrow vectors (Zen 3) reads memory faster along several strands than along one.
+// One whose vectors span a cache line (Zen 5) is slower that way.
+constexpr int64_t kBestStrands = HWY_MAX_BYTES < kLineBytes ? 4 : 1;
 
-// Visits [0, count) in steps of `lanes`, up to the remainder whose start it returns. One core reads
-// memory faster along several strands than along one, so it takes a cache line from each in turn.
-template <int64_t kStrands = 4, class Visit>
+// Visits [0, count) in steps of `lanes`, up to the remainder whose start it returns. It takes a
+// cache line from each strand in turn.
+template <int64_t kStrands = kBestStrands, class Visit>
 HWY_INLINE int64_t Interleave(int64_t count, int64_t line, int64_t lanes, Visit visit) {
   const int64_t length = count / (kStrands * line) * line;
   for (int64_t at = 0; at < length; at += line) {
@@ -97,7 +100,7 @@ void CopyAll(const CopyOp& op) {
   };
   const int64_t rest = op.bytes - head;
   // Stores that bypass the cache are several times slower along more than one strand.
-  constexpr int64_t kStrands = kBypassCache ? 1 : 4;
+  constexpr int64_t kStrands = kBypassCache ? 1 : kBestStrands;
   const int64_t tail =
       Interleave<kStrands>(rest, kLineBytes, static_cast<int64_t>(hn::Lanes(tag)), copy);
   if constexpr (kBypassCache) hwy::FlushStream();
@@ -105,7 +108,13 @@ void CopyAll(const CopyOp& op) {
 }
 
 void Copy(const CopyOp& op, bool bypass_cache) {
-  (bypass_cache ? CopyAll<true> : CopyAll<false>)(op);
+  if (bypass_cache) {
+    CopyAll<true>(op);
+  } else if constexpr (kBestStrands > 1) {
+    CopyAll<false>(op);
+  } else {
+    std::memcpy(op.to, op.from, op.bytes);
+  }
 }
 
 }  // namespace
