@@ -7,4 +7,8 @@ namespace freestep {
 // arithmetic. Needs the GIL.
 void AdviseHugePages(bool on);
 
+// The largest temporaries are also kept for the next of the same size, until this call or a request
+// for another size. Meanwhile the kernel may take their pages if it runs short.
+void FreeKeptPages();
+
 }  // namespace freestep

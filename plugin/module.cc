@@ -101,6 +101,7 @@ void DefineRuntime(py::module_& module) {
   module.def("available_host_bytes", [] { return AvailableHostBytes(); });
   module.def("lockable_host_memory", &LockableHostMemory);
   module.def("advise_huge_pages", &AdviseHugePages);
+  module.def("free_kept_pages", &FreeKeptPages);
 }
 
 struct SinkOptions {
