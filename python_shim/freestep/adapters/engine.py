@@ -19,6 +19,7 @@ from freestep.adapters.parameter_offload import ParameterOffload
 from freestep.adapters.stage2 import Stage2Optimizer
 from freestep.adapters.stage3 import Stage3Optimizer
 from freestep.config import ConfigError, Options
+from freestep.native import native
 
 ACTIVE: weakref.WeakSet[Any] = weakref.WeakSet()
 _BROADCAST_BYTES = 2**20
@@ -76,6 +77,8 @@ class Engine(stock.DeepSpeedEngine):
             huge_pages(),
         ):
             result = super()._configure_zero_optimizer(optimizer)
+        native.free_kept_pages()
+        weakref.finalize(result, native.free_kept_pages)
         if self.device.type == "cuda":
             # Where the weights were before they moved is of no use to anyone, least of all if it is pinned.
             torch.cuda.empty_cache()

@@ -12,15 +12,13 @@ from freestep.runtime import Seat
 
 
 @contextlib.contextmanager
-def huge_pages(*, keep: bool = False) -> Iterator[None]:
-    """For code that makes CPU tensors as large as a partition. With `keep`, its temporaries stay for the next time."""
+def huge_pages() -> Iterator[None]:
+    """For code that makes CPU tensors as large as a partition. Its temporaries stay until `free_kept_pages`."""
     native.advise_huge_pages(True)
     try:
         yield
     finally:
         native.advise_huge_pages(False)
-        if not keep:
-            native.free_kept_pages()
 
 
 def _norm(flat: torch.Tensor) -> torch.Tensor:
@@ -35,7 +33,6 @@ def _norm(flat: torch.Tensor) -> torch.Tensor:
 class Optimizer(ZeROOptimizer):
     _seat: Seat
     gradients: native.GradientSink
-    _keeps_temporaries = False
 
     def _sink_options(self, scale: float, offload: bool) -> native.SinkOptions:
         return native.SinkOptions(
@@ -54,7 +51,7 @@ class Optimizer(ZeROOptimizer):
         """`step` does it, however the boundary was declared."""
 
     def _optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        with huge_pages(keep=self._keeps_temporaries):
+        with huge_pages():
             super()._optimizer_step(*args, **kwargs)
 
     def get_grad_norm_direct(self, gradients: list[torch.Tensor], params: list[Any], **options: Any) -> Any:

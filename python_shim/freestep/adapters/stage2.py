@@ -26,15 +26,11 @@ def _refuse_to_save(*_: Any) -> None:
 
 
 class Stage2Optimizer(Optimizer, versions.Stage2):
-    # Under ZeRO-3, the gathered units need their room.
-    _keeps_temporaries = True
-
     def __init__(self, seat: Seat, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._seat, self._module = seat, module
         self._weights: list[native.FlatWeights] = []
         with mock.patch.object(self, "flatten_dense_tensors_aligned", self._flatten_weights):
             super().__init__(*args, **kwargs)
-        weakref.finalize(self, native.free_kept_pages)
         # With this, stock would allocate a bucket.
         self.contiguous_gradients = False
         self._drop_master_gradients()
