@@ -11,6 +11,7 @@ from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 import ranks
+from freestep.adapters import versions
 from toys import ROUTED, Routed, inputs
 from training import (
     Case,
@@ -46,15 +47,22 @@ class Unaccumulated(Case):
 HALVES = Unaccumulated(UNIFORM.build, UNIFORM.loss, steps=4, uneven=True)
 
 
+def _start_half(model, stage, enabled):
+    if not enabled:
+        # Now and then, stock 0.16.4 reads weights that Gloo has not gathered yet.
+        versions.finish_gathers_in_order()
+    return start(model, config(stage, CACHED, freestep={"enabled": enabled}))
+
+
 def _first_half(stage, enabled, folder):
-    engine = start(seeded(UNIFORM.build), config(stage, CACHED, freestep={"enabled": enabled}))
+    engine = _start_half(seeded(UNIFORM.build), stage, enabled)
     take_steps(HALVES, engine, range(2))
     engine.save_checkpoint(folder)
 
 
 def _second_half(stage, enabled, folder):
     torch.manual_seed(1)
-    engine = start(UNIFORM.build(), config(stage, CACHED, freestep={"enabled": enabled}))
+    engine = _start_half(UNIFORM.build(), stage, enabled)
     with torch.no_grad():
         engine(inputs(0))
     engine.load_checkpoint(folder)
