@@ -4,6 +4,7 @@
 #include <functional>
 #include <latch>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -17,13 +18,18 @@ inline void OnEachRank(int world,
                        const std::function<void(int, const PeerGroup::AllGather&)>& body) {
   std::vector<std::string> messages(world);
   std::latch posted(world);
+  // For TSan, which cannot see a latch's wait, as that ends inside libstdc++.so.
+  std::mutex mutex;
   std::vector<std::jthread> ranks;
   ranks.reserve(world);
   for (int rank = 0; rank < world; ++rank) {
     ranks.emplace_back([&, rank] {
       body(rank, [&](const std::string& own) {
+        std::unique_lock lock(mutex);
         messages[rank] = own;
+        lock.unlock();
         posted.arrive_and_wait();
+        lock.lock();
         return messages;
       });
     });
