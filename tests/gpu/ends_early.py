@@ -16,8 +16,11 @@ from training import config, seeded, start, take_steps
 status = int(sys.argv[1])
 expected = seeded(Routed)(inputs(0))
 ranks.device = local_job.join()
-frozen = start(seeded(Routed), config(), optimizer=None)
-student = start(seeded(Routed), config())
+ds_config = config()
+# The watchdog would end rank 0 at its step, if rank 1's Python took over a second to shut down.
+ds_config["freestep"]["watchdog"] = status != 0
+frozen = start(seeded(Routed), ds_config, optimizer=None)
+student = start(seeded(Routed), ds_config)
 processes = [None, None]
 dist.all_gather_object(processes, psutil.Process().pid)
 if dist.get_rank() == 1:
