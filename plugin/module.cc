@@ -62,9 +62,10 @@ void DefineRuntime(py::module_& module) {
       .value("DEVICE", Placement::kDevice)
       .value("HOST", Placement::kHost);
   py::class_<Runtime::Options>(module, "Job")
-      .def(py::init([](int rank, int world, c10::Device device, double timeout_seconds) {
-        return Runtime::Options{rank, world, device, Seconds(timeout_seconds)};
-      }));
+      .def(py::init(
+          [](int rank, int world, c10::Device device, double timeout_seconds, int threads) {
+            return Runtime::Options{rank, world, device, Seconds(timeout_seconds), threads};
+          }));
   py::class_<collective::SocketTree::Link>(module, "Link").def(py::init<int, std::string, int>());
   Shared<Runtime>(module, "Runtime")
       .def_property_readonly("transport",

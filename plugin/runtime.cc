@@ -1,6 +1,5 @@
 #include "plugin/runtime.h"
 
-#include <ATen/Parallel.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
@@ -89,8 +88,7 @@ std::shared_ptr<Runtime> Runtime::JoinCollective(
 
 Runtime::Runtime(const Options& options)
     : torch_device_(options.device),
-      scheduler_(std::make_unique<InterruptibleScheduler>(
-          options.device.is_cpu() ? options.world * at::get_num_threads() : 0)),
+      scheduler_(std::make_unique<InterruptibleScheduler>(options.compute_threads)),
       device_(MakeDevice(options.device, *scheduler_)) {}
 
 void Runtime::EndScript(const std::optional<std::string>& exception) {

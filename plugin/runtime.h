@@ -25,6 +25,7 @@ class Runtime {
     int world;
     c10::Device device;
     Seconds timeout;
+    int compute_threads;  // of all ranks
   };
 
   // Both are collective. Call them without the GIL. Without `placement`, a probe chooses.

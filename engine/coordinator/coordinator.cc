@@ -93,7 +93,8 @@ void Coordinator::Advance(BlockId block, std::vector<Action>& actions) {
 // The blocks expected after `block`, which are thereby kept from eviction until the next advance.
 std::vector<BlockId> Coordinator::LookAhead(BlockId block) {
   blocks_[block].wanted_at = ++advances_;
-  const int64_t limit = std::min(budget_.prefetch, budget_.resident - held_numel_);
+  if (!budget_.prefetch) return {};
+  const int64_t limit = std::min(*budget_.prefetch, budget_.resident - held_numel_);
   std::vector<BlockId> ahead;
   for (int64_t numel = 0;;) {
     block = blocks_[block].successor[std::to_underlying(pass_)];

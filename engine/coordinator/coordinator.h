@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <optional>
 #include <vector>
 
 #include "engine/layout/pass.h"
@@ -14,7 +15,8 @@ namespace freestep {
 // In elements. The blocks in use and one prefetch are resident even if they exceed it.
 struct Budget {
   int64_t resident = 0;  // without persistent blocks
-  int64_t prefetch = 0;  // how far to look ahead, beyond the next block
+  // How far to look ahead, beyond the next block. With none, not even that is prefetched.
+  std::optional<int64_t> prefetch = 0;
 };
 
 struct Action {

@@ -11,8 +11,10 @@ namespace freestep {
 std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
                                          const Options& options, Device& device,
                                          Transport& transport) {
-  std::unique_ptr<Weights> weights(
-      new Weights(std::move(layout), options.budget, device, transport));
+  Budget budget = options.budget;
+  // Decoding then reuses one buffer, which stays in the cache where two would not.
+  if (!transport.prefetching_pays()) budget.prefetch.reset();
+  std::unique_ptr<Weights> weights(new Weights(std::move(layout), budget, device, transport));
   weights->name_ = options.name;
   const Model& model = weights->layout_->model;
   Stripes& stripes = weights->stripes_;

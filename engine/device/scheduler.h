@@ -18,6 +18,8 @@ class Scheduler {
   virtual ~Scheduler() = default;
 
   virtual std::shared_ptr<WorkQueue> NewQueue() = 0;
+  // Whether a queue's work may run before it is waited for.
+  virtual bool concurrent() const { return true; }
 
   // Returns when `word`, which other processes may share, no longer holds `seen`, or sooner.
   virtual void Sleep(const std::atomic<uint32_t>& word, uint32_t seen) = 0;
@@ -40,6 +42,7 @@ class ThreadScheduler : public Scheduler {
   explicit ThreadScheduler(int compute_threads);
 
   std::shared_ptr<WorkQueue> NewQueue() override;
+  bool concurrent() const override { return core_to_spare_; }
   void Sleep(const std::atomic<uint32_t>& word, uint32_t seen) override;
   void Wake(std::atomic<uint32_t>& word) override;
   Seconds Elapsed() override;

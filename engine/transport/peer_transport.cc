@@ -56,6 +56,7 @@ PeerTransport::PeerTransport(std::shared_ptr<PeerGroup> group, Device& device, S
       device_(device),
       placement_(placement),
       remark_(std::move(remark)),
+      concurrent_(scheduler.concurrent()),
       memory_(*group_, device),
       add_stream_(device.NewStream(placement)),
       sender_(scheduler.NewQueue()) {}

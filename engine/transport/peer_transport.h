@@ -26,6 +26,7 @@ class PeerTransport : public Transport {
   std::string name() const override;
   int rank() const override { return group_->rank(); }
   int world() const override { return group_->world(); }
+  bool prefetching_pays() const override { return concurrent_; }
 
   std::shared_ptr<Region> AllocateShards(const ShardSpec& spec, const Purpose& purpose) override;
   std::shared_ptr<Region> AllocateSums(const SumSpec& spec, const Purpose& purpose) override;
@@ -50,6 +51,7 @@ class PeerTransport : public Transport {
   Device& device_;
   Placement placement_;
   std::string remark_;
+  bool concurrent_;
   PeerMemory memory_;
   std::map<Placement, std::unique_ptr<Stream>> fetch_streams_;  // by what they read
   std::unique_ptr<Stream> add_stream_;

@@ -98,6 +98,8 @@ class Transport {
   virtual int64_t least_bucket_numel() const { return 0; }
   // Whether adds reach each sum in an order that does not depend on timing.
   virtual bool reproducible() const { return false; }
+  // Whether a fetch gains by being asked for before it is needed.
+  virtual bool prefetching_pays() const { return true; }
   // Its callers keep it.
   Meter& meter() { return meter_; }
 

@@ -52,6 +52,10 @@ def join(device: torch.device, options: Options) -> Seat:
     return Seat(joined.runtime, f"engine {joined.engines}", options)
 
 
+def _compute_threads(device: torch.device) -> int:
+    return dist.get_world_size() * torch.get_num_threads() if device.type == "cpu" else 0
+
+
 def _connect(group: dist.ProcessGroup, device: torch.device, options: Options) -> _Joined:
     gloo_exit.install()
     hosts, wishes = zip(*groups.all_gather((native.host_identity(), options.transport)), strict=True)
@@ -65,7 +69,7 @@ def _connect(group: dist.ProcessGroup, device: torch.device, options: Options) -
     if transport == "auto":
         transport = "peer" if one_host and not options.deterministic else "collective"
     timeout = group._get_backend(group._device_types[0]).options._timeout
-    job = native.Job(dist.get_rank(), dist.get_world_size(), device, timeout.total_seconds())
+    job = native.Job(dist.get_rank(), dist.get_world_size(), device, timeout.total_seconds(), _compute_threads(device))
     if transport == "peer":
         runtime = native.join_peers(job, _PLACEMENTS[options.placement], groups.all_gather)
     else:

@@ -21,8 +21,9 @@ Action Evict(UnitId unit) { return {Action::Kind::kEvict, unit}; }
 
 struct Rank {
   explicit Rank(int layers_of_room, int layers_ahead = 0)
-      : coordinator(layout, {layers_of_room * kLayer, layers_ahead * kLayer},
-                    [this](UnitId unit) { return referenced.contains(unit); }) {}
+      : Rank(Budget{layers_of_room * kLayer, layers_ahead * kLayer}) {}
+  explicit Rank(Budget budget)
+      : coordinator(layout, budget, [this](UnitId unit) { return referenced.contains(unit); }) {}
 
   std::vector<Action> Use(BlockId block) {
     std::vector<Action> actions = coordinator.Acquire(block);
@@ -68,6 +69,16 @@ TEST(Coordinator, DecodingKeepsPartOfTheModelAcrossTokens) {
   rank.Run(Pass::kInference);
   // Evicting the oldest would fetch all ten layers for each token.
   for (int token = 0; token < 20; ++token) EXPECT_LE(rank.Run(Pass::kInference), 6);
+}
+
+TEST(Coordinator, WithoutPrefetchesDecodingPassesLayersThroughOnePlace) {
+  Rank rank(Budget{4 * kLayer, std::nullopt});
+  rank.Run(Pass::kInference);
+  rank.coordinator.BeginPass(Pass::kInference);
+  for (BlockId block = 0; block < 3; ++block) EXPECT_THAT(rank.Use(block), IsEmpty());
+  rank.Use(3);
+  EXPECT_THAT(rank.Use(4), ElementsAre(Evict(3), Fetch(4)));
+  EXPECT_THAT(rank.Use(5), ElementsAre(Evict(4), Fetch(5)));
 }
 
 TEST(Coordinator, DecodingGivesUpWhatOnlyThePromptNeeded) {

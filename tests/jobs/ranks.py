@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree
 
-from freestep import local_job
+from freestep import local_job, runtime
 from hosts import FIRST, enter
 
 PATIENCE_SECONDS = 240
@@ -43,6 +43,8 @@ def _rank_main(rank, world, environment, timeout, hosts, patience, folder, funct
     if hosts:
         enter(hosts[rank * len(hosts) // world])
         os.environ.update(GLOO_SOCKET_IFNAME="wire", MASTER_ADDR=FIRST)
+    # Transfers run beside the model, as on a GPU, however few cores there are.
+    runtime._compute_threads = lambda _: 10**6 if "TEST_NO_SPARE_CORE" in environment else 0
     options = {}
     if "TEST_BACKEND" in environment:
         # NCCL accepts ranks that share a GPU if it takes them for different hosts.

@@ -112,6 +112,12 @@ def _counted(folder):
     return freestep.stats()
 
 
+def test_nothing_is_prefetched_without_a_core_to_spare(tmp_path):
+    stats = ranks.run(2, _counted, tmp_path, TEST_NO_SPARE_CORE="1")[0]
+    assert stats["prefetch_misses"] > stats["prefetch_hits"] == 0
+    assert stats["peak_resident_parameters"] == 63
+
+
 def test_statistics_and_the_monitor(tmp_path):
     stats = ranks.run(2, _counted, tmp_path)[0]
     model_bytes, micro_batches = 4 * 6 * 63, 6

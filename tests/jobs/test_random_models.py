@@ -106,4 +106,5 @@ def random_case(seed):
 @pytest.mark.parametrize("world", [1, 2, 3, 4])
 def test_random_models_on_random_routes(stage, world):
     first = 1000 * stage + 100 * world
-    check(*map(random_case, range(first, first + 20)), stage=stage, world=world)
+    check(*map(random_case, range(first, first + 12)), stage=stage, world=world)
+    check(*map(random_case, range(first + 12, first + 20)), stage=stage, world=world, TEST_NO_SPARE_CORE="1")

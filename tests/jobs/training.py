@@ -133,9 +133,9 @@ def _train_each(cases, stage):
     return [train_sharded(case, stage) for case in cases]
 
 
-def check(*cases, stage=3, world=2):
+def check(*cases, stage=3, world=2, **environment):
     """Trains the cases one after another in one job."""
-    for index, results in enumerate(zip(*ranks.run(world, _train_each, cases, stage), strict=True)):
+    for index, results in enumerate(zip(*ranks.run(world, _train_each, cases, stage, **environment), strict=True)):
         try:
             assert_like_plain(cases[index], results)
         except AssertionError as error:
