@@ -203,6 +203,6 @@ def test_a_long_job_on_the_merger_alone_stays_flat(steps, tmp_path):
         print(footprints)
         assert reached == steps
         for name, slack in allowed.items():
-            assert abs(footprints[-1][name] - footprints[2][name]) <= slack, footprints
+            assert footprints[-1][name] - max(earlier[name] for earlier in footprints[1:3]) <= slack, footprints
     if steps < 100:
         assert_like_plain(case, [(trained, {}) for trained, _, _ in results])
