@@ -189,6 +189,8 @@ def _resumed_again_and_again(case, folder):
         take_steps(case, engine, range(part * case.steps // 5, (part + 1) * case.steps // 5))
         engine.save_checkpoint(folder, tag="last")
         footprints.append(footprint())
+        # A rank that ends closes the other's sockets to it.
+        dist.barrier()
         trained = weights(engine.module)
         engine.destroy()
     return trained, engine.global_steps, footprints
@@ -203,6 +205,6 @@ def test_a_long_job_on_the_merger_alone_stays_flat(steps, tmp_path):
         print(footprints)
         assert reached == steps
         for name, slack in allowed.items():
-            assert footprints[-1][name] - max(earlier[name] for earlier in footprints[1:3]) <= slack, footprints
+            assert abs(footprints[-1][name] - footprints[2][name]) <= slack, footprints
     if steps < 100:
         assert_like_plain(case, [(trained, {}) for trained, _, _ in results])
