@@ -8,10 +8,11 @@
 #include <mutex>
 #include <ranges>
 
+#include "engine/device/host_memory.h"
+
 namespace freestep {
 namespace {
 
-constexpr size_t kHugePage = size_t{2} << 20;
 // malloc itself reuses smaller blocks.
 constexpr size_t kKeptBytes = size_t{32} << 20;
 

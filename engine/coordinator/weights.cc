@@ -11,11 +11,7 @@ namespace freestep {
 std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
                                          const Options& options, Device& device,
                                          Transport& transport) {
-  Budget budget = options.budget;
-  // Decoding then reuses one buffer, which stays in the cache where two would not.
-  if (!transport.prefetching_pays()) budget.prefetch.reset();
-  std::unique_ptr<Weights> weights(new Weights(std::move(layout), budget, device, transport));
-  weights->name_ = options.name;
+  std::unique_ptr<Weights> weights(new Weights(std::move(layout), options, device, transport));
   const Model& model = weights->layout_->model;
   Stripes& stripes = weights->stripes_;
   const auto append = [&](std::span<const ParamId> run) {
@@ -54,15 +50,20 @@ std::unique_ptr<Weights> Weights::Create(std::shared_ptr<const Layout> layout,
   return weights;
 }
 
-Weights::Weights(std::shared_ptr<const Layout> layout, Budget budget, Device& device,
+Weights::Weights(std::shared_ptr<const Layout> layout, const Options& options, Device& device,
                  Transport& transport)
     : layout_(std::move(layout)),
       device_(device),
       transport_(transport),
+      name_(options.name),
       stripes_(transport.world()),
       units_(layout_->units.size()),
-      coordinator_(*layout_, budget,
-                   [this](UnitId unit) { return units_[unit].buffer.use_count() > 1; }) {}
+      // With no prefetch, decoding reuses one buffer, which stays in the cache where two would not.
+      coordinator_(
+          *layout_,
+          {.resident = options.budget.resident,
+           .prefetch = transport.prefetching_pays() ? options.budget.prefetch : std::nullopt},
+          [this](UnitId unit) { return units_[unit].buffer.use_count() > 1; }) {}
 
 Weights::~Weights() {
   for (const UnitState& unit : units_) {

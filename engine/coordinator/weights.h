@@ -76,7 +76,7 @@ class Weights {
     std::shared_ptr<Event> arrival;  // until the compute stream has waited for it
   };
 
-  Weights(std::shared_ptr<const Layout> layout, Budget budget, Device& device,
+  Weights(std::shared_ptr<const Layout> layout, const Options& options, Device& device,
           Transport& transport);
 
   void Fence(const Purpose& purpose);

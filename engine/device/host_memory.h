@@ -1,4 +1,4 @@
-// How much memory the host has left for this process.
+// The host's memory: its pages, and how much is left for this process.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,8 @@
 #include <string>
 
 namespace freestep {
+
+inline constexpr int64_t kHugePage = int64_t{2} << 20;
 
 // The RAM that can be taken without swapping, and without reaching the limit of any control group
 // that the process is in. `root` holds proc/ and sys/.

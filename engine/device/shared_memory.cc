@@ -10,12 +10,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "engine/device/host_memory.h"
 #include "engine/error.h"
 
 namespace freestep {
 namespace {
 
-constexpr int64_t kHugePage = int64_t{2} << 20;
 // MADV_COLLAPSE of Linux 6.1, which older headers lack. Unlike MADV_HUGEPAGE, it works on shared
 // memory under the distributions' settings.
 constexpr int kCollapse = 25;
