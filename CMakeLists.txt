@@ -18,6 +18,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The headers of torch and GoogleTest take most of a file's time, so their users are compiled several
+# at once. Editors need the files one by one.
+string(COMPARE NOTEQUAL "${CMAKE_BUILD_TYPE}" Debug unity)
 
 if(FREESTEP_BUILD_PLUGIN)
   include(cmake/torch.cmake)
@@ -38,6 +41,7 @@ if(FREESTEP_BUILD_TESTS)
   enable_testing()
   # Optimising the tests further takes longer than it saves them.
   add_compile_options($<$<CONFIG:Release>:-O1>)
+  set(CMAKE_UNITY_BUILD ${unity})
   find_package(GTest REQUIRED)
   include(GoogleTest)
   add_subdirectory(tests/engine)

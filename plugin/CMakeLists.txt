@@ -19,10 +19,7 @@ add_library(freestep_plugin OBJECT
 # pybind11 comes from torch's include folder too: the two must agree on it.
 target_include_directories(freestep_plugin SYSTEM PUBLIC ${torch_folder}/include)
 target_compile_definitions(freestep_plugin PUBLIC ${torch_pybind_tags})
-# Torch's headers take most of each file's time. Editors need the files one by one.
-if(NOT CMAKE_BUILD_TYPE STREQUAL "Debug")
-  set_target_properties(freestep_plugin PROPERTIES UNITY_BUILD ON)
-endif()
+set_target_properties(freestep_plugin PROPERTIES UNITY_BUILD ${unity})
 target_link_directories(freestep_plugin PUBLIC ${torch_folder}/lib)
 target_link_libraries(freestep_plugin PUBLIC freestep_engine freestep_watchdog Python::Module c10 torch_cpu torch_python)
 target_link_options(freestep_plugin PUBLIC LINKER:--exclude-libs,ALL LINKER:--as-needed)

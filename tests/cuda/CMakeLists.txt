@@ -20,6 +20,8 @@ target_link_libraries(cuda_tests PRIVATE simulator fake_cuda GTest::gtest_main)
 
 if(FREESTEP_WITH_NCCL)
   target_sources(fake_cuda PRIVATE fake_nccl.cc)
+  # NCCL's public types hold private ones here, which GCC allows only in a main file.
+  set_source_files_properties(fake_nccl.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(fake_cuda PUBLIC freestep_nccl)
   target_sources(cuda_tests PRIVATE nccl_test.cc)
   if(FREESTEP_BUILD_BENCH)

@@ -19,10 +19,10 @@ constexpr int64_t kLayer = 100;
 Action Fetch(UnitId unit) { return {Action::Kind::kFetch, unit}; }
 Action Evict(UnitId unit) { return {Action::Kind::kEvict, unit}; }
 
-struct Rank {
-  explicit Rank(int layers_of_room, int layers_ahead = 0)
-      : Rank(Budget{layers_of_room * kLayer, layers_ahead * kLayer}) {}
-  explicit Rank(Budget budget)
+struct LoneRank {
+  explicit LoneRank(int layers_of_room, int layers_ahead = 0)
+      : LoneRank(Budget{layers_of_room * kLayer, layers_ahead * kLayer}) {}
+  explicit LoneRank(Budget budget)
       : coordinator(layout, budget, [this](UnitId unit) { return referenced.contains(unit); }) {}
 
   std::vector<Action> Use(BlockId block) {
@@ -50,13 +50,13 @@ struct Rank {
 };
 
 TEST(Coordinator, AModelThatFitsIsFetchedOnce) {
-  Rank rank(kLayers);
+  LoneRank rank(kLayers);
   EXPECT_EQ(rank.Train(), kLayers);
   EXPECT_EQ(rank.Train(), 0);
 }
 
 TEST(Coordinator, TrainingKeepsTheLayersAtWhichItTurnsAround) {
-  Rank rank(4);
+  LoneRank rank(4);
   rank.Train();
   const int64_t misses = rank.coordinator.stats().misses;
   EXPECT_EQ(rank.Train(), 2 * (kLayers - 4));
@@ -65,14 +65,14 @@ TEST(Coordinator, TrainingKeepsTheLayersAtWhichItTurnsAround) {
 }
 
 TEST(Coordinator, DecodingKeepsPartOfTheModelAcrossTokens) {
-  Rank rank(6);
+  LoneRank rank(6);
   rank.Run(Pass::kInference);
   // Evicting the oldest would fetch all ten layers for each token.
   for (int token = 0; token < 20; ++token) EXPECT_LE(rank.Run(Pass::kInference), 6);
 }
 
 TEST(Coordinator, WithoutPrefetchesDecodingPassesLayersThroughOnePlace) {
-  Rank rank(Budget{4 * kLayer, std::nullopt});
+  LoneRank rank(Budget{4 * kLayer, std::nullopt});
   rank.Run(Pass::kInference);
   rank.coordinator.BeginPass(Pass::kInference);
   for (BlockId block = 0; block < 3; ++block) EXPECT_THAT(rank.Use(block), IsEmpty());
@@ -82,7 +82,7 @@ TEST(Coordinator, WithoutPrefetchesDecodingPassesLayersThroughOnePlace) {
 }
 
 TEST(Coordinator, DecodingGivesUpWhatOnlyThePromptNeeded) {
-  Rank rank(6);
+  LoneRank rank(6);
   rank.Run(Pass::kInference);
   for (int token = 0; token < 3; ++token) rank.Run(Pass::kInference, 4);
   EXPECT_EQ(rank.Run(Pass::kInference, 4), 0);
@@ -90,7 +90,7 @@ TEST(Coordinator, DecodingGivesUpWhatOnlyThePromptNeeded) {
 
 TEST(Coordinator, LooksAheadAsFarAsTheWindowAndTheBudgetAllow) {
   for (const auto& [room, window, expected] : {std::tuple{8, 3, 3}, {3, 5, 2}, {0, 5, 1}}) {
-    Rank rank(room, window);
+    LoneRank rank(room, window);
     rank.Run(Pass::kForward);
     rank.Run(Pass::kBackward);
     for (UnitId unit = 0; unit < kLayers; ++unit) rank.coordinator.Drop(unit);
@@ -100,7 +100,7 @@ TEST(Coordinator, LooksAheadAsFarAsTheWindowAndTheBudgetAllow) {
 }
 
 TEST(Coordinator, AWrongGuessCostsOneTransfer) {
-  Rank rank(0);
+  LoneRank rank(0);
   rank.Train();
   rank.coordinator.BeginPass(Pass::kForward);
   EXPECT_THAT(rank.Use(0), ElementsAre(Fetch(1)));
@@ -108,7 +108,7 @@ TEST(Coordinator, AWrongGuessCostsOneTransfer) {
 }
 
 TEST(Coordinator, ExceedsTheBudgetRatherThanEvictUnderAReference) {
-  Rank rank(1);
+  LoneRank rank(1);
   rank.Use(0);
   rank.referenced = {0};
   EXPECT_THAT(rank.Use(1), ElementsAre(Fetch(1)));
@@ -118,7 +118,7 @@ TEST(Coordinator, ExceedsTheBudgetRatherThanEvictUnderAReference) {
 }
 
 TEST(Coordinator, AWriteDropsOnlyItsUnitsAndRestoresThoseInUse) {
-  Rank rank(kLayers);
+  LoneRank rank(kLayers);
   rank.Run(Pass::kForward);
   rank.coordinator.Acquire(3);
   EXPECT_THAT(rank.coordinator.Drop(3), ElementsAre(Evict(3)));
