@@ -84,6 +84,47 @@ TEST(Nccl, AFailedNetworkEndsEveryRankBeforeItsStep) {
   });
 }
 
+// Two adds of `term`. The first is on the GPU, and nothing has waited for it.
+std::shared_ptr<Event> StartAdds(Transport& transport, const Region& sums, const Buffer& term) {
+  const std::vector<Contribution> parts{{0, 0, term.get(), DType::kFloat32, 1, 1}};
+  const auto add = [&] {
+    std::shared_ptr<Event> added = transport.Add(sums, 0, parts, "");
+    transport.Flush();
+    return added;
+  };
+  std::shared_ptr<Event> first = add();
+  add();
+  return first;
+}
+
+TEST(Nccl, AGradientCanBeFreedOnceTheWaitForItHasFailed) {
+  for (int seed = 0; seed < 8; ++seed) {
+    GpusOnANetwork cluster(1, 1);
+    SimulateRanks(1, seed, cluster, [](SimulatedRank& self, Transport& transport) {
+      const auto sums = transport.AllocateSums({4, {}, {{{0, 4}}}}, {"the set-up"});
+      const Buffer term = self.device().Allocate(4);
+      const std::shared_ptr<Event> added = StartAdds(transport, *sums, term);
+      dynamic_cast<collective::CollectiveTransport&>(transport).Abandon("a crash");
+      EXPECT_THAT([&] { added->Wait(); }, ThrowsMessage<Error>(HasSubstr("a crash")));
+    });
+  }
+}
+
+TEST(Nccl, TheTransportCanBeDroppedWithTransfersUnderWay) {
+  for (int seed = 0; seed < 8; ++seed) {
+    GpusOnANetwork cluster(1, 1);
+    SimulateGroup(1, seed, cluster, [&](SimulatedRank& self, std::shared_ptr<PeerGroup> group) {
+      std::unique_ptr<Transport> transport = cluster.Connect(std::move(group), self);
+      // They outlive the transport, since freeing them would wait for the whole GPU.
+      const auto sums = transport->AllocateSums({4, {}, {{{0, 4}}}}, {"the set-up"});
+      const Buffer term = self.device().Allocate(4);
+      StartAdds(*transport, *sums, term);
+      transport = nullptr;
+    });
+    EXPECT_EQ(cluster.machine().gpus[0].allocated_bytes(), 0);
+  }
+}
+
 // The faults of `misuse`, on one rank with a non-blocking communicator that is ready.
 std::vector<std::string> Faults(
     const std::function<void(ncclComm_t, std::byte*, fake::Gpu&)>& misuse) {
